@@ -107,6 +107,14 @@ class Layer:
             frame=self.frame and replace(self.frame, fill=change(self.frame.fill)),
         )
 
+    def with_views(self, change: Callable[[View], View | None]) -> Layer | None:
+        """The layer on other axes, or None if a view cannot follow. The core's arguments stay as they are."""
+        whole, output = change(View.dense(self.shape)), change(self.output)
+        operands = tuple(Operand(old.source, view) for old in self.operands if (view := change(old.view)))
+        if not whole or not output or len(operands) < len(self.operands):
+            return None
+        return replace(self, shape=whole.shape, output=output, operands=operands)
+
     def node(self, inputs: Sequence[Node], **attrs: Any) -> Node:
         """This layer on `inputs`, which may be of new types. Those that no operand reads are dropped."""
         number = {node: i for i, node in enumerate(dict.fromkeys(inputs[each.source] for each in self.reads))}

@@ -93,6 +93,12 @@ class LayerInfo:
     reason: str = ""
 
 
+def int8_share(layers: Sequence[LayerInfo]) -> float:
+    """The part of all multiply-adds that is in int8, from 0 to 1."""
+    in_int8 = sum(layer.macs for layer in layers if layer.precision == "int8")
+    return in_int8 / (sum(layer.macs for layer in layers) or 1)
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class Node:
     """One operation and its one result. Nodes compare by identity.

@@ -58,7 +58,7 @@ def shuffle(vectors: Sequence[Expr], order: Sequence[int]) -> Expr:
         return vectors[0]
     if len(vectors) == 1 and lanes_of(vectors[0]) == 1:
         return splat(vectors[0], len(order))
-    copies = -(-len(order) // sum(map(lanes_of, vectors)))  # TIR wants no fewer lanes in than out
+    copies = ceil_div(len(order), sum(map(lanes_of, vectors)))  # TIR wants no fewer lanes in than out
     return T.Shuffle(list(vectors) * copies, [_LANES[lane] for lane in order])
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -11,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import relayq
 from relayq.errors import RelayqError
 from relayq.files import PathLike, atomic_write, check_writable
-from relayq.graph.node import LayerInfo
+from relayq.graph.node import LayerInfo, int8_share
 from relayq.hosts.installed import host_name
 from relayq.report import page
 
@@ -95,12 +94,6 @@ def check_report_path(path: PathLike) -> None:
     if Path(path).suffix.lower() not in (".json", ".html", ".htm"):
         raise RelayqError(f"The report {path} must end in .json or .html.")
     check_writable(path)
-
-
-def int8_share(layers: Sequence[LayerInfo]) -> float:
-    """The part of all multiply-adds that is in int8, from 0 to 1."""
-    in_int8 = sum(layer.macs for layer in layers if layer.precision == "int8")
-    return in_int8 / (sum(layer.macs for layer in layers) or 1)
 
 
 def make_report(qmod: Any, library: Library, model: str = "model") -> Report:

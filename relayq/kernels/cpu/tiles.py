@@ -2,9 +2,9 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
-from relayq.graph.layer import Layer, Operand
+from relayq.graph.layer import Layer
 from relayq.graph.node import Shape
 from relayq.graph.view import View
 from relayq.kernels.builder import Builder, ceil_div, index, minimum, unravel
@@ -19,14 +19,9 @@ WHOLE = 1 << 20
 
 def on_pixels(layer: Layer, pixels: Shape) -> Layer:
     """The layer with other axes before the channels. Only its program's operands and its output follow."""
-
-    def reshaped(view: View) -> View:
-        result = view.reshape((*pixels, view.shape[-1]))
-        assert result
-        return result
-
-    operands = tuple(Operand(operand.source, reshaped(operand.view)) for operand in layer.operands)
-    return replace(layer, shape=(*pixels, layer.shape[-1]), operands=operands, output=reshaped(layer.output))
+    moved = layer.with_views(lambda view: view.reshape((*pixels, view.shape[-1])))
+    assert moved
+    return moved
 
 
 def merged_pixels(layers: Sequence[Layer], others: Sequence[View] = ()) -> Shape:

@@ -3,9 +3,8 @@
 import math
 from abc import abstractmethod
 from collections.abc import Sequence
-from dataclasses import replace
 
-from relayq.graph.layer import Layer, Operand
+from relayq.graph.layer import Layer
 from relayq.graph.node import Shape
 from relayq.graph.view import View
 from relayq.kernels.builder import Builder, Memory, ceil_div, unravel
@@ -134,6 +133,6 @@ def _in_memory_order(layer: Layer) -> Layer:
     axes = sorted(
         range(len(layer.shape)), key=lambda axis: (layer.shape[axis] > 1, -layer.output.strides[axis])
     )
-    operands = tuple(Operand(operand.source, operand.view.transpose(axes)) for operand in layer.operands)
-    output = layer.output.transpose(axes)
-    return replace(layer, shape=output.shape, output=output, operands=operands)
+    moved = layer.with_views(lambda view: view.transpose(axes))
+    assert moved
+    return moved

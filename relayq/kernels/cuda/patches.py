@@ -45,9 +45,7 @@ def without_stride(node: Node) -> Node:
     def deeper(view: View) -> View:
         return View((samples, 1, *view.shape[1:]), (view.strides[0], 0, *view.strides[1:]), view.offset)
 
-    operands = tuple(Operand(operand.source, deeper(operand.view)) for operand in layer.operands)
-    output = deeper(layer.output)
-    node = node.with_attrs(layer=replace(layer, shape=output.shape, output=output, operands=operands))
+    node = node.with_attrs(layer=layer.with_views(deeper))
     return with_arguments(node, [patches, b.const(filters), Operand(fill.source, fills)], window=window)
 
 

@@ -6,7 +6,7 @@ import logging
 from collections.abc import Sequence
 from dataclasses import replace
 
-from relayq.graph.node import LayerInfo
+from relayq.graph.node import LayerInfo, int8_share
 from relayq.numerics.error import decibels
 from relayq.passes.calibrate.findings import Findings
 from relayq.passes.calibrate.guard import REASON
@@ -54,7 +54,7 @@ def conclude(findings: Findings, network: Network) -> Findings:
 
 def _coverage(table: Sequence[LayerInfo], findings: Findings) -> str:
     quantized = [info for info in table if info.precision == "int8"]
-    share = sum(info.macs for info in quantized) / max(sum(info.macs for info in table), 1)
+    share = int8_share(table)
     data = f" and {_count(findings.samples, 'sample')}" if findings.samples else ""
     source = f"{findings.mode} ranges{data}"
     return (
