@@ -6,4 +6,4 @@
 # relayq runs the same build by itself on first use, which is why the sources live in the package.
 cmake_minimum_required(VERSION 3.18)
 project(relayq CXX)
-add_subdirectory(relayq/hosts/cuda/plugin)
+add_subdirectory(relayq/runtime/cuda/plugin)

@@ -1,6 +1,6 @@
 from pathlib import Path
 
-from setuptools import find_packages, setup
+from setuptools import Extension, find_packages, setup
 
 setup(
     name="relayq",
@@ -11,7 +11,12 @@ setup(
     license="Apache-2.0",
     python_requires=">=3.11",
     packages=find_packages(include=["relayq", "relayq.*"]),
-    package_data={"": ["py.typed", "*.html", "*.css", "plugin/**/*"]},
+    package_data={"": ["py.typed", "*.html", "*.css", "pool.c", "plugin/**/*"]},
+    # The thread pool for modules that have none linked in. It calls nothing of Python's.
+    ext_modules=[
+        Extension("relayq.runtime._pool", ["relayq/runtime/pool.c"], optional=True, py_limited_api=True)
+    ],
+    options={"bdist_wheel": {"py_limited_api": "cp311"}},
     entry_points={"console_scripts": ["relayq = relayq.cli:main"]},
     install_requires=[
         "filelock",
@@ -19,6 +24,7 @@ setup(
         "numpy>=2",
         "onnx>=1.24",
         "pillow>=10",
+        "pyelftools",
         "scipy",
         "threadpoolctl",
         "tqdm",
@@ -35,7 +41,7 @@ setup(
             "pytest>=9",
             "setuptools>=77",
         ],
-        "lint": ["mypy==2.5.0", "ruff==0.17.8"],
+        "lint": ["import-linter==2.18", "mypy==2.5.0", "ruff==0.17.8"],
         "bench": [
             "matplotlib",
             "nncf",

@@ -18,7 +18,7 @@ from typing import Any
 import measure
 import numpy as np
 import onnx
-from engines import ENGINES, IMAGE_ENGINES, Job
+from engines import DEFAULT_IMAGE_ENGINES, ENGINES, IMAGE_ENGINES, Job
 from tables import print_tables
 
 from relayq.data import ImageReader, Preprocessing
@@ -116,6 +116,10 @@ def compare(
             artifacts, threads, args.avx2, batches[:1], args.rounds
         ).items():
             rows[engine].setdefault("ms", {})[threads] = times
+    for situation in measure.SITUATIONS if args.busy else []:
+        print(f"{model.stem}: {situation}", file=sys.stderr)
+        for engine, rate in measure.call_rates(artifacts, situation, batches[:1], args.busy).items():
+            rows[engine].setdefault("rates", {})[situation] = rate
     return rows
 
 
@@ -127,7 +131,7 @@ def parse_arguments() -> argparse.Namespace:
     add("models", nargs="+", type=Path, help="ImageNet classifiers, as export_models.py writes them")
     add("--images", type=Path, required=True, help="the image list")
     add("--work", type=Path, required=True, help="the folder for cached models and answers")
-    add("--engines", nargs="+", choices=IMAGE_ENGINES, default=IMAGE_ENGINES, help="default: all")
+    add("--engines", nargs="+", choices=IMAGE_ENGINES, default=DEFAULT_IMAGE_ENGINES)
     add("--redo", nargs="*", default=["relayq", "relayq-dynamic"], help="engines not taken from the cache")
     add("--calibrate", type=int, default=128, help="images to calibrate on (default: 128)")
     add("--evaluate", type=int, default=1000, help="images to evaluate on; 0 for none (default: 1000)")
@@ -136,6 +140,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--threads", type=int, nargs="+", default=[1, 2], help="default: 1 2")
     add("--rounds", type=int, default=15, help="turns that each engine is timed for; 0 for none")
     add("--avx2", action="store_true", help="hold to AVX2; ONNX Runtime cannot be, so it is not timed")
+    add("--busy", type=float, metavar="SECONDS", help="also count calls a second on a busy machine")
     add("--json", type=Path, help="also write every figure here")
     return parser.parse_args()
 

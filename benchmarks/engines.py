@@ -39,7 +39,7 @@ class Job:
 
 @dataclass(frozen=True)
 class Engine:
-    """`prepare` writes a model to a path that ends in `suffix`; `load` takes it and a thread count."""
+    """`prepare` writes a model to a path that ends in `suffix`; `load` takes it and a thread count, or 0."""
 
     suffix: str
     prepare: Callable[[Job, Path], Details]
@@ -75,10 +75,17 @@ def prepare_relayq(job: Job, output: Path, *, calibrated: bool) -> Details:
     return {"quantize_s": seconds, "int8_share": 100 * int8_share(relayq.layers(mod))}
 
 
+def prepare_exported(job: Job, output: Path) -> Details:
+    import relayq
+
+    relayq.export_qdq(job.model, output, job.feeds)
+    return {}
+
+
 def load_relayq(path: Path, threads: int) -> Run:
     import relayq
 
-    model = relayq.load(path, threads)
+    model = relayq.load(path, threads or None)
     return lambda *arrays: results if isinstance(results := model(*arrays), tuple) else [results]
 
 
@@ -111,7 +118,7 @@ def load_onnxruntime(path: Path, threads: int) -> Run:
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
     if threads > 1:
-        # The other engines pin their threads. Unpinned, these may share a core and spin against each other.
+        # OpenVINO pins its threads too. Unpinned, these may share a core and spin against each other.
         first, *others = CPUS[:threads]
         affinities = ";".join(str(cpu + 1) for cpu in others)
         options.add_session_config_entry("session.intra_op_thread_affinities", affinities)
@@ -140,9 +147,9 @@ def prepare_nncf(job: Job, output: Path, *, thorough: bool = False, transformer:
 def load_openvino(path: Path, threads: int, **properties: str) -> Run:
     import openvino
 
-    # Like relayq's, its threads are pinned only if they fill the machine.
-    pinned = threads >= len(CPUS)
-    options = {"INFERENCE_NUM_THREADS": threads, "PERFORMANCE_HINT": "LATENCY", "ENABLE_CPU_PINNING": pinned}
+    options: dict[str, Any] = {"PERFORMANCE_HINT": "LATENCY"}
+    if threads:  # They are pinned only if they fill the machine.
+        options |= {"INFERENCE_NUM_THREADS": threads, "ENABLE_CPU_PINNING": threads >= len(CPUS)}
     if os.environ.get("ONEDNN_MAX_CPU_ISA") == "AVX2":  # It would still choose this CPU's bfloat16, and fail.
         options["INFERENCE_PRECISION_HINT"] = "f32"
     request = openvino.Core().compile_model(path, "CPU", options | properties).create_infer_request()
@@ -198,6 +205,11 @@ ENGINES = {
     "openvino-thorough": Engine(".xml", partial(prepare_nncf, thorough=True), load_openvino),
     "onnxruntime": Engine(".onnx", prepare_onnxruntime, load_onnxruntime, can_hold_to_avx2=False),
     "stock-tvm": Engine(".so", prepare_stock_tvm, load_stock_tvm),
+}
+DEFAULT_IMAGE_ENGINES = list(ENGINES)
+ENGINES |= {
+    "exported-onnxruntime": Engine(".onnx", prepare_exported, load_onnxruntime, can_hold_to_avx2=False),
+    "exported-openvino": Engine(".onnx", prepare_exported, load_openvino),
 }
 IMAGE_ENGINES = list(ENGINES)
 ENGINES |= {

@@ -10,7 +10,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from relayq.hosts import installed
+from relayq.runtime import installed
 
 LIMIT_BYTES = 60 << 20
 ROOT = Path(__file__).resolve().parent.parent

@@ -20,7 +20,7 @@ import numpy as np
 import onnx
 
 import relayq
-from relayq.hosts import installed
+from relayq.runtime import installed
 
 Figures = dict[str, Any]
 Run = Callable[[int], np.ndarray]

@@ -4,7 +4,7 @@ import multiprocessing
 import os
 import time
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, wait
 from contextlib import ExitStack
 from functools import cache
 from pathlib import Path
@@ -15,6 +15,9 @@ from engines import ENGINES, Job, Run, environment
 
 BURST_SECONDS = 0.1
 SETTLE_SECONDS = 0.05
+# How many copies of the engine run at once, and how many processes only spin.
+SITUATIONS = {"idle": (1, 0), "beside a busy process": (1, 1), "two servers": (2, 0)}
+BUSY_TURNS = 5
 
 
 def _start(variables: dict[str, str], log: Path) -> None:
@@ -94,3 +97,39 @@ def latencies(
                 times[name].append(worker.submit(_burst, name, artifacts[name], threads, inputs).result())
                 worker.submit(_settle).result()
     return {engine: each[1:] for engine, each in times.items()}
+
+
+def _count_calls(engine: str, artifact: Path, inputs: Sequence[np.ndarray], seconds: float) -> int:
+    run, end, calls = _loaded(engine, artifact, 0), time.perf_counter() + seconds, 0
+    while time.perf_counter() < end:
+        run(*inputs)
+        calls += 1
+    return calls
+
+
+def _spin(seconds: float) -> None:
+    end = time.perf_counter() + seconds
+    while time.perf_counter() < end:
+        pass
+
+
+def call_rates(
+    artifacts: Mapping[str, Path], situation: str, inputs: Sequence[np.ndarray], seconds: float
+) -> dict[str, float]:
+    """Each engine's calls a second with its default threads, over all its servers: the median of some turns."""
+    servers, spinners = SITUATIONS[situation]
+    rates: dict[str, list[float]] = {engine: [] for engine in artifacts}
+    with ExitStack() as stack:
+        workers = {
+            name: [stack.enter_context(_worker(0, False, path)) for _ in range(servers)]
+            for name, path in artifacts.items()
+        }
+        others = stack.enter_context(ProcessPoolExecutor(1, multiprocessing.get_context("spawn")))
+        turn = seconds / BUSY_TURNS
+        for _ in range(BUSY_TURNS + 1):
+            for name, own in workers.items():
+                spinning = [others.submit(_spin, turn) for _ in range(spinners)]
+                counts = [worker.submit(_count_calls, name, artifacts[name], inputs, turn) for worker in own]
+                rates[name].append(sum(count.result() for count in counts) / turn)
+                wait([*spinning, *(worker.submit(_settle) for worker in own)])
+    return {engine: float(np.median(each[1:])) for engine, each in rates.items()}

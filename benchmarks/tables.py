@@ -68,6 +68,15 @@ def print_tables(results: Results, threads: list[int], images: int) -> None:
         ["relayq against the best peer", "Changed answers", *(f"Speed, {n} thread(s)" for n in threads)],
         [[model, *(f"{ratio:.2f}x" if ratio else "" for ratio in row)] for model, row in ratios.items()],
     )
+    rates = [
+        (model, engine, row["rates"])
+        for model, rows in results.items()
+        for engine, row in rows.items()
+        if "rates" in row
+    ]
+    if rates:
+        lines = [[model, engine, *(f"{rate:.0f}" for rate in each.values())] for model, engine, each in rates]
+        print_table(["Calls a second", "Engine", *rates[0][2]], lines)
     for model, rows in results.items():
         for engine, row in rows.items():
             if "failed" in row:

@@ -23,7 +23,7 @@ _NAMES = {
     "numerics": ("fake_quantize",),
     "export": ("export_qdq",),
     "tuning.api": ("apply_log", "tune"),
-    "runtime": ("load",),
+    "runtime.model": ("load",),
 }
 _MODULES = {name: module for module, names in _NAMES.items() for name in names}
 

@@ -19,8 +19,8 @@ from relayq.passes.partition import split_conversions
 from relayq.passes.simplify import simplify
 
 if TYPE_CHECKING:
-    from relayq.hosts.library import Library
-    from relayq.passes.calibrate.findings import Findings
+    from relayq.library import Library
+    from relayq.quantizer.findings import Findings
 
 logger = logging.getLogger("relayq")
 
@@ -34,9 +34,10 @@ def from_onnx(path: Any, shapes: Mapping[str, Any] | None = None) -> Any:
 
 
 def _read_onnx(path: Any, shapes: Mapping[str, Any] | None) -> Graph:
-    from relayq import onnx_io
+    host = hosts.current()
+    from relayq.onnx_io.reader import read
 
-    return onnx_io.read(path, shapes, hosts.current().lift_onnx)
+    return read(path, shapes, host)
 
 
 def quantize(mod: Any, params: Any = None, dataset: Any = None) -> Any:
@@ -74,8 +75,8 @@ def compress_weights(
     `mod` may be the path of an ONNX file, with its `shapes`: the float weights are then never all in memory.
     """
     host = hosts.current()
-    from relayq.passes.compress.options import Options
-    from relayq.passes.compress.pipeline import compress
+    from relayq.quantizer.compress.options import Options
+    from relayq.quantizer.compress.pipeline import compress
 
     options = Options(dtype, group_size, symmetric, ratio, embeddings, awq, error_feedback)
     is_file = isinstance(mod, str | os.PathLike)
@@ -120,7 +121,7 @@ def module_pass(name: str, function: Callable[[Graph, QConfig], Graph]) -> Any:
 
 def _calibrated(graph: Graph, config: QConfig, dataset: Any) -> Graph:
     opaque = hosts.current().compile_opaque
-    from relayq.passes import calibrate as calibration
+    from relayq.quantizer import calibrate as calibration
 
     table = layer_table(graph)
     if all(row.precision.startswith("float") for row in table):
@@ -190,7 +191,7 @@ def register_rule(
 def build(mod: Any, target: Any = "cpu", log: PathLike | None = None, params: Any = None) -> "Library":
     """Compile a module, quantized or float, with the best records of a tuning `log` if there is one."""
     host = hosts.current()
-    from relayq.hosts import library
+    from relayq import library
     from relayq.hosts import target as targets
 
     return library.Library(host.lift(mod, params), targets.parse(target), log)

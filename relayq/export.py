@@ -1,37 +1,42 @@
 """Quantize an ONNX model, and write it back with QuantizeLinear and DequantizeLinear for other runtimes."""
 
+import itertools
 import logging
-from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import onnx
 
 from relayq import hosts
-from relayq.config import current_qconfig
+from relayq.config import QConfig, current_qconfig
+from relayq.data import batches
 from relayq.errors import RelayqError
 from relayq.files import PathLike, atomic_write, check_writable
-from relayq.graph import Graph, Node
-from relayq.kernels.jit import compile_graph
-from relayq.onnx_io import read
+from relayq.graph import Graph
+from relayq.kernels.jit import Opaque
 from relayq.onnx_io.batch import keeps_samples_apart
 from relayq.onnx_io.files import Source, load_model
 from relayq.onnx_io.inputs import Shapes, batch_symbol
 from relayq.onnx_io.patterns import in_runtime_patterns
 from relayq.onnx_io.reader import read_loaded
-from relayq.onnx_io.writer import keep_as_onnx, write
+from relayq.onnx_io.writer import KeepAsOnnx, write
 from relayq.passes.annotate import annotate
-from relayq.passes.calibrate import calibrate
-from relayq.passes.calibrate.findings import Findings
+from relayq.passes.marks import FOR_RUNTIMES
+from relayq.quantizer.calibrate import calibrate
+from relayq.quantizer.calibrate.network import Network
+from relayq.quantizer.equalize import equalize
+from relayq.quantizer.findings import Findings
 
 logger = logging.getLogger("relayq")
 
 # ONNX has no QDQ form of these, so they are written back as they came.
 RECURRENT = ("LSTM", "GRU", "RNN")
+EQUALIZING_BATCHES = 64
 
 
 def export_qdq(model: Source, output: PathLike, dataset: Any, shapes: Shapes | None = None) -> Findings:
-    """Calibrate `model` under the current qconfig, and write what `quantize` would compute to `output`.
+    """Calibrate `model` under the current qconfig, and write it to `output` in the form that runtimes fuse.
 
     Shapes are fixed, but for a symbolic batch: that stays symbolic if no layer mixes the samples.
     """
@@ -42,27 +47,37 @@ def export_qdq(model: Source, output: PathLike, dataset: Any, shapes: Shapes | N
     original, folder = load_model(model)
     if any(node.op_type == "QuantizeLinear" for node in original.graph.node):
         raise RelayqError("This model is quantized already. Export from the float model.")
-    graph = read_loaded(original, folder, shapes, _keep, leave=RECURRENT)
-    graph, findings = calibrate(annotate(graph, config), config, dataset, _compile_kept)
-    graph = in_runtime_patterns(graph)
-
+    frontend = KeepAsOnnx(hosts.current())
+    graph = read_loaded(original, folder, shapes, frontend, leave=RECURRENT)
+    if dataset is None or config.save_ranges is not None:
+        logger.warning(
+            "Without a dataset or with a ranges file, export keeps relayq's own scheme, which runs slowly."
+        )
+        graph = annotate(graph, config)
+    else:
+        graph, config, dataset = _for_runtimes(graph, config, dataset, frontend.compile_opaque)
+    graph, findings = calibrate(graph, config, dataset, frontend.compile_opaque)
     symbol = batch_symbol(original.graph)
     if symbol and not (_runs_any_batch(graph) and _has_independent_samples(original, folder, graph)):
         logger.warning("The exported model has a fixed batch of %d.", graph.inputs[0].shape[0])
         symbol = None
     with atomic_write(output) as draft:
-        onnx.save(write(graph, original, symbol), draft, format="protobuf")
+        onnx.save(write(in_runtime_patterns(graph), original, symbol), draft, format="protobuf")
     return findings
 
 
-def _keep(model: onnx.ModelProto) -> Graph:
-    return keep_as_onnx(hosts.current().lift_onnx, model)
-
-
-def _compile_kept(node: Node) -> Callable[..., Any]:
-    host = hosts.current()
-    run = compile_graph(read(node.attrs["model"], frontend=host.lift_onnx), host.compile_opaque)
-    return lambda *arrays: tuple(run(*arrays))
+def _for_runtimes(graph: Graph, config: QConfig, dataset: Any, opaque: Opaque) -> tuple[Graph, QConfig, Any]:
+    """The annotated graph, the options and the unread dataset for a model with one scale a tensor."""
+    graph = annotate(replace(graph, attrs={**graph.attrs, FOR_RUNTIMES: True}), config)
+    stream = batches(dataset, {node.name: node.tensor for node in graph.inputs})
+    first = list(itertools.islice(stream, EQUALIZING_BATCHES))
+    graph = equalize(graph, [tuple(batch.arrays.values()) for batch in first], opaque)
+    # Runtimes fuse attention whole, and only in float.
+    network = Network(graph, config)
+    products = [layer.order for layer in network.layers if layer.weights is None]
+    graph = network.with_float(dict.fromkeys(products, "runtimes fuse it in float")).graph
+    unread = (batch.new_samples for batch in itertools.chain(first, stream))
+    return graph, config.replace(per_channel_input=bool(config.per_channel_input)), unread
 
 
 def _runs_any_batch(graph: Graph) -> bool:
@@ -74,6 +89,6 @@ def _has_independent_samples(original: onnx.ModelProto, folder: Path | None, gra
     """With a batch of one, an op across the samples leaves no trace in the graph. With two it does."""
     shapes = {node.name: (2, *node.shape[1:]) for node in graph.inputs}
     try:
-        return keeps_samples_apart(read_loaded(original, folder, shapes, _keep), 2)
+        return keeps_samples_apart(read_loaded(original, folder, shapes, KeepAsOnnx(hosts.current())), 2)
     except RelayqError:  # a batch of one is written into the model
         return False

@@ -1,6 +1,5 @@
-"""Writing files so that a failed run leaves the old one whole, and reading large ones in place."""
+"""Writing files so that a failed run leaves the old one whole."""
 
-import mmap
 import os
 import shutil
 import tempfile
@@ -42,19 +41,3 @@ def atomic_write(path: PathLike) -> Iterator[Path]:
             draft.replace(target)
     except OSError as error:
         raise RelayqError(f"Cannot write {path}: {error.strerror or error}.") from error
-
-
-def mapped(path: PathLike) -> memoryview:
-    """A file's bytes, which take memory only from when they are read until `release`."""
-    with Path(path).open("rb") as file:
-        is_empty = not os.fstat(file.fileno()).st_size
-        return memoryview(b"" if is_empty else mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
-
-
-def release(array: object) -> None:
-    """If the array is a view of a file mapped read-only, give back the file's pages. It stays readable."""
-    while hasattr(array, "base"):
-        array = array.base
-    source = array.obj if isinstance(array, memoryview) else array
-    if isinstance(source, mmap.mmap) and memoryview(source).readonly:
-        source.madvise(mmap.MADV_DONTNEED)

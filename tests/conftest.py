@@ -6,7 +6,7 @@ import shutil
 import emulator
 import pytest
 
-from relayq.hosts.installed import host_name
+from relayq.runtime.installed import host_name
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 os.environ.setdefault("TVM_NUM_THREADS", "2")  # so that kernels are always tested with threads

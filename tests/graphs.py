@@ -20,7 +20,18 @@ def graph_of(*outputs):
 
 
 def random_inputs(rng, graph):
-    return [random_array(rng, node.shape, node.dtype) for node in graph.inputs]
+    """An input that indexes a table picks from both its ends, and stays within it."""
+    arrays = {node: random_array(rng, node.shape, node.dtype) for node in graph.inputs}
+    limits = {}
+    for node in graph.nodes:
+        if node.op in ("gather", "packed_gather"):
+            packed = node.op == "packed_gather"
+            rows = node.attrs["packing"].filters if packed else node.inputs[0].shape[node.attrs["axis"]]
+            for indices in arrays.keys() & post_order([node.inputs[not packed]]):
+                limits[indices] = min(rows, limits.get(indices, rows))
+    for indices, rows in limits.items():
+        arrays[indices] = rng.integers(-rows, rows, indices.shape).astype(indices.dtype)
+    return list(arrays.values())
 
 
 def assert_close(found, expected, tolerance=2e-5):

@@ -11,7 +11,7 @@ import numpy as np
 from relayq import hosts
 from relayq.errors import RelayqError
 from relayq.report import text
-from relayq.runtime import Model, load
+from relayq.runtime.model import Model, load
 
 _LEAST_RUNS = 3
 

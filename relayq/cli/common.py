@@ -16,7 +16,7 @@ from relayq.onnx_io.inputs import placeholders
 from relayq.report import text
 
 if TYPE_CHECKING:
-    from relayq.passes.calibrate.findings import Findings
+    from relayq.quantizer.findings import Findings
 
 
 def configuration(args: Namespace) -> QConfig:

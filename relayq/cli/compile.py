@@ -12,8 +12,8 @@ from relayq import hosts
 from relayq.cli import common
 from relayq.data import ImageFolder
 from relayq.errors import RelayqError
-from relayq.hosts.cuda.toolkit import require_nvcc
 from relayq.report import check_report_path, make_report, text
+from relayq.runtime.cuda.toolkit import require_nvcc
 
 WEIGHT_OPTIONS = ("group_size", "symmetric", "ratio", "embeddings")
 

@@ -14,9 +14,9 @@ from relayq import hosts
 from relayq.errors import RelayqError
 from relayq.graph import Graph, LayerInfo, Window, ops
 from relayq.graph import build as b
-from relayq.hosts import installed
-from relayq.hosts.cuda import toolkit
 from relayq.numerics import relative_error
+from relayq.runtime import installed
+from relayq.runtime.cuda import toolkit
 from relayq.runtime.threads import thread_count
 
 

@@ -12,7 +12,7 @@ from relayq.data.images import ImageFolder
 from relayq.data.inputs import InputTypes, as_array, convert, name_values
 from relayq.data.sources import open_dataset
 from relayq.errors import RelayqError
-from relayq.files import release
+from relayq.system import release
 
 MAX_BATCHES = 10_000
 # The pages of a mapped file are given back whenever this many bytes of them have been read.
@@ -32,6 +32,15 @@ class Batch:
     arrays: Arrays
     count: int
     size: int
+
+    @property
+    def new_samples(self) -> Arrays:
+        """The batch without the repeats, as an item of a dataset."""
+        return (
+            self.arrays
+            if self.count == self.size
+            else {name: x[: self.count] for name, x in self.arrays.items()}
+        )
 
 
 def batches(dataset: Any, inputs: InputTypes) -> Iterator[Batch]:

@@ -80,7 +80,9 @@ class ImageReader:
     def read(self, path: Path) -> np.ndarray:
         try:
             with Image.open(path) as image:
-                cropped = self._crop(self._eight_bit(ImageOps.exif_transpose(image)))
+                cropped = self._crop(self._eight_bit(ImageOps.exif_transpose(image), path))
+        except RelayqError:
+            raise
         except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
             raise RelayqError(f"Cannot read the image {path}: {error}. Remove or repair it.") from error
         pixels = np.atleast_3d(np.asarray(cropped))
@@ -88,7 +90,12 @@ class ImageReader:
             pixels = ((pixels / 255 - self.mean) / self.std).astype(np.float32)
         return pixels.transpose(2, 0, 1) if self.channel_first else pixels
 
-    def _eight_bit(self, image: Image.Image) -> Image.Image:
+    def _eight_bit(self, image: Image.Image, path: Path) -> Image.Image:
+        if image.mode == "F" or (image.mode == "I" and path.suffix.lower() in (".tif", ".tiff")):
+            raise RelayqError(
+                f"The image {path} has 32-bit pixels, and nothing says which value is white. Save it with 8 "
+                "or 16 bits, or give the model's inputs as a .npy file."
+            )
         if image.mode.startswith("I"):  # Pillow would clip 16-bit grey at 255 instead of scaling it.
             image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
         return image.convert("RGBA").convert("RGB" if self.channels == 3 else "L")
@@ -113,13 +120,7 @@ class ImageFolder:
         self, folder: Path, input_type: InputType, preprocessing: Preprocessing, limit: int | None
     ) -> None:
         self.reader = ImageReader(input_type, preprocessing)
-        self.paths = [
-            path
-            for path in sorted(folder.rglob("*"))
-            if path.suffix.lower() in SUFFIXES
-            and path.is_file()
-            and not any(part.startswith(".") for part in path.relative_to(folder).parts)
-        ]
+        self.paths = sorted(path for path in _files_below(folder, set()) if path.suffix.lower() in SUFFIXES)
         if not self.paths:
             raise RelayqError(f"The folder {folder} has no images ({' '.join(sorted(SUFFIXES))}).")
         random.Random(0).shuffle(self.paths)
@@ -130,3 +131,15 @@ class ImageFolder:
 
     def __iter__(self) -> Iterator[np.ndarray]:
         return map(self.reader.read, self.paths)
+
+
+def _files_below(folder: Path, visited: set[Path]) -> Iterator[Path]:
+    """Those that are not hidden. Links are followed, but into each folder only once."""
+    visited.add(folder.resolve())
+    for path in sorted(folder.iterdir()):
+        if path.name.startswith("."):
+            continue
+        if path.is_file():
+            yield path
+        elif path.is_dir() and path.resolve() not in visited:
+            yield from _files_below(path, visited)

@@ -71,6 +71,12 @@ def as_array(value: Any, where: str) -> np.ndarray:
 
 def convert(array: np.ndarray, dtype: Any, where: str) -> np.ndarray:
     """The array in the model's dtype. Floats may round; nothing else may change."""
+    if array.dtype == np.uint8 and np.dtype(dtype).kind == "f" and array.max(initial=0) > 1:
+        raise RelayqError(
+            f"{where} holds uint8 values, but the model takes {np.dtype(dtype)}, so it may expect them "
+            "scaled or normalized. Prepare them as in training, or if it takes 0 to 255, convert them with "
+            ".astype('float32')."
+        )
     with np.errstate(all="ignore"):
         result = array.astype(dtype, order="C", copy=False)
     if result.dtype.kind == "f":

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from relayq.errors import require
 from relayq.graph.node import LayerInfo, Node, Shape, TensorType, Window
 
 Value = Node | ArrayLike
@@ -39,7 +40,7 @@ def as_node(value: Value, dtype: str = "float32") -> Node:
 def elementwise(op: str, *operands: Value) -> Node:
     """Any float32 op of the table, on operands that broadcast."""
     inputs = [as_node(operand) for operand in operands]
-    assert all(node.dtype == "float32" for node in inputs), f"{op} takes float32, not {inputs}"
+    require(all(node.dtype == "float32" for node in inputs), f"{op} takes float32, not {inputs}")
     return _node(op, inputs, np.broadcast_shapes(*(node.shape for node in inputs)), "float32")
 
 
@@ -67,9 +68,19 @@ def minimum(a: Value, b: Value) -> Node:
     return elementwise("min", a, b)
 
 
-def integer(op: str, a: Node, b: Node) -> Node:
-    """The "iadd" or "isub" of int32 sums, which float32 would round above 2^24."""
-    return _node(op, [a, b], np.broadcast_shapes(a.shape, b.shape), "int32")
+def integer(op: str, a: Node, b: Value) -> Node:
+    """Any integer op of the table, on two int32 or two int64 operands that broadcast."""
+    b = as_node(b, a.dtype)
+    require(a.dtype == b.dtype in ("int32", "int64"), f"{op} takes two int32 or int64, not {a} and {b}")
+    return _node(
+        op, [a, b], np.broadcast_shapes(a.shape, b.shape), "float32" if op == "icompare" else a.dtype
+    )
+
+
+def select(condition: Node, positive: Node, otherwise: Node) -> Node:
+    """`np.where(condition > 0, positive, otherwise)`, for values of any one type."""
+    inputs = condition, positive, otherwise
+    return _node("select", inputs, np.broadcast_shapes(*(x.shape for x in inputs)), positive.dtype)
 
 
 def cast(x: Node, dtype: str) -> Node:
@@ -105,7 +116,7 @@ def reshape(x: Node, shape: Sequence[int]) -> Node:
     """One extent may be -1."""
     known = math.prod(n for n in shape if n != -1)
     shape = tuple(x.size // known if n == -1 else int(n) for n in shape)
-    assert math.prod(shape) == x.size, f"cannot reshape {x} to {shape}"
+    require(math.prod(shape) == x.size, f"cannot reshape {x} to {shape}")
     if x.op == "reshape":
         x = x.inputs[0]
     return x if shape == x.shape else _node("reshape", [x], shape, x.dtype)
@@ -159,10 +170,18 @@ def concat(pieces: Sequence[Node], axis: int) -> Node:
 
 
 def gather(x: Node, indices: Node, axis: int = 0) -> Node:
-    """`np.take`. Negative indices count from the end; others out of range are clamped, never read."""
+    """`np.take`. Negative indices count from the end. Any other out of range is an error when it runs."""
     axis %= x.rank
     shape = x.shape[:axis] + indices.shape + x.shape[axis + 1 :]
     return _node("gather", [x, indices], shape, x.dtype, axis=axis)
+
+
+def scatter(x: Node, indices: Node, updates: Node, kind: str = "replace") -> Node:
+    """`x` with `updates[i, j, k]` put at `[i, indices[i, j, k], k]`, in order of `j`. `indices` broadcasts.
+
+    Indices count as those of `gather` do. A `kind` of "sum", "product", "max" or "min" combines the values.
+    """
+    return _node("scatter", [x, with_rank(indices, 3), updates], x.shape, x.dtype, kind=kind)
 
 
 def reduce(kind: str, x: Node, axes: Sequence[int]) -> Node:
@@ -181,7 +200,7 @@ def conv(
     operands give int32. `fill` is the value of the padding, and may vary by sample and channel.
     """
     filters, *size, depth = weights.shape[-x.rank :]
-    assert (tuple(size), depth * groups) == (window.size, x.shape[-1]), f"{weights} does not fit {x}"
+    require((tuple(size), depth * groups) == (window.size, x.shape[-1]), f"{weights} does not fit {x}")
     shape = _windowed(x, window, filters)
     attrs: dict[str, Any] = {"window": window, "groups": int(groups)}
     if info:

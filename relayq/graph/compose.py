@@ -12,7 +12,7 @@ import numpy as np
 
 from relayq.graph import build as b
 from relayq.graph.build import Value
-from relayq.graph.node import LayerInfo, Node, Window
+from relayq.graph.node import LayerInfo, Node, Window, post_order
 
 
 def move_axis(x: Node, source: int, destination: int) -> Node:
@@ -51,6 +51,11 @@ def matmul(x: Node, y: Node, info: LayerInfo | None = None) -> Node:
         return b.reshape(matmul(b.reshape(x, (1, -1)), y, info), (*y.shape[:-2], y.shape[-1]))
     if is_weights(x) and not is_weights(y) and x.rank > 1:
         return move_axis(matmul(move_axis(y, -1, -2), move_axis(x, -1, -2), info), -1, -2)
+    return ordered_matmul(x, y, info)
+
+
+def ordered_matmul(x: Node, y: Node, info: LayerInfo | None = None) -> Node:
+    """`x @ y`, where `y` has at least two axes and takes the place of the weights."""
     filters = move_axis(y, -1, -2)
     if math.prod(y.shape[:-2]) == 1:
         product = dense(x, b.reshape(filters, filters.shape[-2:]), info)
@@ -67,6 +72,11 @@ def is_weights(x: Node) -> bool:
     while x.op in ("reshape", "transpose", "slice", "broadcast", "cast", "quantize", "dequantize"):
         x = x.inputs[0]
     return x.is_const
+
+
+def is_constant(x: Node) -> bool:
+    """Whether `x` depends on no input, and on nothing that only a host can compute."""
+    return all(node.op not in ("input", "opaque") for node in post_order([x]))
 
 
 def conv_transpose(
@@ -153,7 +163,7 @@ def average_pool(x: Node, window: Window, ceil: bool = False, count_padding: boo
         counted = (seen < n + after) if count_padding else (seen >= 0) & (seen < n)
         taps = np.maximum(counted.sum(1), 1)
         count = np.multiply.outer(count, taps[:1] if (taps == taps[0]).all() else taps)
-    return b.mul(b.pool("sum", x, full), 1 / count[..., None])
+    return b.div(b.pool("sum", x, full), count[..., None])
 
 
 def adaptive_pool(kind: str, x: Node, output: Sequence[int]) -> Node:
@@ -171,7 +181,7 @@ def adaptive_pool(kind: str, x: Node, output: Sequence[int]) -> Node:
 def mean(x: Node, axes: Sequence[int]) -> Node:
     """The axes stay, with extent 1."""
     total = b.reduce("sum", x, axes)
-    return b.mul(total, total.size / x.size)
+    return b.div(total, x.size // total.size)
 
 
 def softmax(x: Node, axis: int = -1) -> Node:
@@ -210,6 +220,20 @@ def leaky_relu(x: Node, slope: Value) -> Node:
 
 def elu(x: Node, alpha: float = 1.0) -> Node:
     return b.elementwise("select", x, x, b.mul(b.sub(b.elementwise("exp", x), 1.0), alpha))
+
+
+def softplus(x: Node) -> Node:
+    """`log(1 + exp(x))`, in a form that neither overflows nor loses a small result."""
+    small = b.elementwise("exp", b.mul(b.elementwise("abs", x), -1.0))
+    rounded = b.add(small, 1.0)
+    kept = b.sub(rounded, 1.0)  # What is left of `small` once 1 is added. The logarithm is scaled to make up.
+    logarithm = b.elementwise("select", kept, b.mul(b.elementwise("log", rounded), b.div(small, kept)), small)
+    return b.add(relu(x), logarithm)
+
+
+def log_softmax(x: Node, axis: int = -1) -> Node:
+    below = b.sub(x, b.reduce("max", x, [axis]))
+    return b.sub(below, b.elementwise("log", b.reduce("sum", b.elementwise("exp", below), [axis])))
 
 
 def hard_sigmoid(x: Node, alpha: float = 1 / 6, beta: float = 0.5) -> Node:

@@ -92,6 +92,21 @@ class Layer:
     def reduces_rows(self) -> bool:
         return any(step.op.startswith("row_") for step in self.program)
 
+    @property
+    def indices(self) -> Operand | None:
+        """The argument by which the core picks places, if it does."""
+        position = {"gather": 1, "scatter": 1, "packed_gather": 0}.get(self.core.op if self.core else "")
+        return None if position is None else self.arguments[position]
+
+    @property
+    def indexed_extent(self) -> int:
+        """How many places `indices` picks among, or 0."""
+        if self.core is None or self.indices is None:
+            return 0
+        return (
+            self.core.packing.filters if self.core.packing else self.arguments[0].view.shape[self.core.axis]
+        )
+
     def dtype(self, operand: Operand) -> str:
         return self.inputs[operand.source].dtype
 

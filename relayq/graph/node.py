@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -14,6 +15,11 @@ import numpy as np
 from relayq.graph.codec import storable
 
 Shape = tuple[int, ...]
+
+
+def is_plain(dtype: str) -> bool:
+    """Whether a tensor of the graph can have this type: one that both NumPy and TVM have."""
+    return re.fullmatch(r"bool|float(16|32|64)|u?int(8|16|32|64)", dtype) is not None
 
 
 @storable

@@ -1,7 +1,7 @@
-"""The table of ops: what kind each is, and what it computes. Every pass reads it."""
+"""The table of ops: what kind each is, which attributes it has, and what it computes. Every pass reads it."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Any
 
@@ -9,7 +9,9 @@ import numpy as np
 
 from relayq.graph import packed, recurrent
 from relayq.graph import reference as ref
-from relayq.graph.node import Graph, Node
+from relayq.graph.layer import Layer
+from relayq.graph.node import Graph, LayerInfo, Node, Window
+from relayq.graph.view import View
 
 
 class Kind(Enum):
@@ -23,19 +25,31 @@ class Kind(Enum):
 
 @dataclass(frozen=True)
 class Op:
-    """`reference(node, *arrays)` defines the op. It is None if only a host or a kernel can run it."""
+    """`reference(node, *arrays)` defines the op. It is None if only a host or a kernel can run it.
+
+    `attrs` has the type of each attribute that a node must have, and `optional` of each that it may have.
+    """
 
     kind: Kind
     reference: Callable[..., np.ndarray] | None = None
+    attrs: Mapping[str, Any] = field(default_factory=dict)
+    optional: Mapping[str, Any] = field(default_factory=dict)
 
 
-def _elementwise(function: Callable[..., Any]) -> Op:
-    return Op(Kind.ELEMENTWISE, lambda node, *arrays: function(*arrays))
+def _elementwise(function: Callable[..., Any], **optional: Any) -> Op:
+    return Op(Kind.ELEMENTWISE, lambda node, *arrays: function(*arrays), optional=optional)
 
+
+def _identity(**optional: Any) -> Op:
+    return Op(Kind.BARRIER, lambda node, x: x, optional=optional)
+
+
+Ints = tuple[int, ...]
+_LAYER = {"info": LayerInfo}
 
 OPS: dict[str, Op] = {
-    "input": Op(Kind.LEAF),
-    "const": Op(Kind.LEAF, lambda node: node.value),
+    "input": Op(Kind.LEAF, optional={"variable": object}),
+    "const": Op(Kind.LEAF, lambda node: node.value, {"value": np.ndarray}),
     # float32 arithmetic
     "add": _elementwise(np.add),
     "sub": _elementwise(np.subtract),
@@ -47,47 +61,76 @@ OPS: dict[str, Op] = {
     "abs": _elementwise(np.abs),
     "sqrt": _elementwise(np.sqrt),
     "exp": _elementwise(np.exp),
+    "log": _elementwise(np.log),
     "sigmoid": _elementwise(ref.sigmoid),
     "tanh": _elementwise(np.tanh),
     "erf": _elementwise(ref.erf),
     # SiLU and GELU without their constant factors, which fold into the arithmetic around them
     "exp2_gate": _elementwise(lambda x: x / (1 + np.exp2(x))),
     "erf_gate": _elementwise(lambda x: x * (1 + ref.erf(x)) / 2),
-    "round": _elementwise(np.rint),
+    # To the nearest whole number, ties to even. If it is `tolerant`, the other neighbour would do as well.
+    "round": _elementwise(np.rint, tolerant=bool),
+    # The condition is float32. The other two have the result's type.
     "select": _elementwise(lambda condition, a, b: np.where(condition > 0, a, b)),
-    # int32 arithmetic
+    # int32 and int64 arithmetic. Division truncates.
     "iadd": _elementwise(np.add),
     "isub": _elementwise(np.subtract),
+    "imul": _elementwise(np.multiply),
+    "idiv": _elementwise(ref.truncated_quotient),
+    # As float32: -1, 0 or 1 if the first integer is below, at or above the second.
+    "icompare": _elementwise(lambda x, y: np.greater(x, y) * 1.0 - np.less(x, y)),
     # changes of type
     "cast": Op(Kind.ELEMENTWISE, lambda node, x: x.astype(node.dtype)),
     "narrow": Op(Kind.ELEMENTWISE, lambda node, x: ref.narrow(x, node.dtype)),
-    "quantize": Op(Kind.ELEMENTWISE, ref.quantize),
+    "quantize": Op(Kind.ELEMENTWISE, ref.quantize, {"low": int, "high": int}, {"imported": bool}),
     "dequantize": Op(Kind.ELEMENTWISE, ref.dequantize),
     "reshape": Op(Kind.VIEW, lambda node, x: x.reshape(node.shape)),
-    "transpose": Op(Kind.VIEW, lambda node, x: x.transpose(node.attrs["axes"])),
-    "slice": Op(Kind.VIEW, ref.strided_slice),
+    "transpose": Op(Kind.VIEW, lambda node, x: x.transpose(node.attrs["axes"]), {"axes": Ints}),
+    "slice": Op(Kind.VIEW, ref.strided_slice, {"starts": Ints, "steps": Ints}),
     "broadcast": Op(Kind.VIEW, lambda node, x: np.broadcast_to(x, node.shape)),
-    "strided": Op(Kind.VIEW, lambda node, x: node.attrs["view"].read(x)),
-    "conv": Op(Kind.CORE, ref.conv),
-    "pool": Op(Kind.CORE, ref.pool),
-    "pad": Op(Kind.CORE, lambda node, x, fill: ref.pad(x, node.attrs["padding"], fill)),
-    "concat": Op(Kind.CORE, lambda node, *pieces: np.concatenate(pieces, node.attrs["axis"])),
-    "gather": Op(Kind.CORE, lambda node, x, indices: ref.take(x, indices, node.attrs["axis"])),
-    "packed_matmul": Op(Kind.CORE, packed.matmul_reference),
-    "packed_gather": Op(Kind.CORE, packed.gather_reference),
-    "reduce": Op(Kind.ROW, ref.reduce),
+    "strided": Op(Kind.VIEW, lambda node, x: node.attrs["view"].read(x), {"view": View}),
+    "conv": Op(Kind.CORE, ref.conv, {"window": Window, "groups": int}, _LAYER),
+    "pool": Op(Kind.CORE, ref.pool, {"window": Window, "kind": str}),
+    "pad": Op(
+        Kind.CORE,
+        lambda node, x, fill: ref.pad(x, node.attrs["padding"], fill),
+        {"padding": tuple[Ints, ...]},
+    ),
+    "concat": Op(Kind.CORE, lambda node, *pieces: np.concatenate(pieces, node.attrs["axis"]), {"axis": int}),
+    "gather": Op(
+        Kind.CORE, lambda node, x, indices: np.take(x, indices, node.attrs["axis"]), {"axis": int}, _LAYER
+    ),
+    "packed_matmul": Op(Kind.CORE, packed.matmul_reference, {"packing": packed.Packing}, _LAYER),
+    "packed_gather": Op(Kind.CORE, packed.gather_reference, {"packing": packed.Packing}, _LAYER),
+    "reduce": Op(Kind.ROW, ref.reduce, {"kind": str, "axes": Ints}),
+    "scatter": Op(Kind.BARRIER, ref.scatter, {"kind": str}),
     # every step of a recurrent layer
-    "scan": Op(Kind.BARRIER, lambda node, *arrays: recurrent.run(node, arrays, evaluate)),
+    "scan": Op(
+        Kind.BARRIER,
+        lambda node, *arrays: recurrent.run(node, arrays, evaluate),
+        {"cell": recurrent.Cell},
+        _LAYER,
+    ),
     # identities that carry a decision from one pass to the next
-    "mark": Op(Kind.BARRIER, lambda node, x: x),
-    "float_begin": Op(Kind.BARRIER, lambda node, x: x),
-    "float_end": Op(Kind.BARRIER, lambda node, x: x),
+    "mark": _identity(required=bool, weights=bool),
+    "float_begin": _identity(),
+    "float_end": _identity(),
     # a fused group, and the same once a target's planner has chosen its kernel
-    "layer": Op(Kind.BARRIER, lambda node, *arrays: evaluate(node.attrs["layer"].graph(), *arrays)[0]),
-    "kernel": Op(Kind.BARRIER),
-    # a host's own call, and one field of its result
-    "opaque": Op(Kind.BARRIER),
-    "item": Op(Kind.BARRIER),
+    "layer": Op(
+        Kind.BARRIER,
+        lambda node, *arrays: evaluate(node.attrs["layer"].graph(), *arrays)[0],
+        {"layer": Layer},
+        {**_LAYER, "generator": str},
+    ),
+    "kernel": Op(Kind.BARRIER, None, {"kernel": object}, _LAYER),
+    # What relayq does not compute: an `op` as a host's `call` or with `onnx` attributes, an ONNX `model` of
+    # one node, or a `numpy` function
+    "opaque": Op(
+        Kind.BARRIER,
+        optional={**_LAYER, "call": object, "op": str, "onnx": object, "model": object, "numpy": object},
+    ),
+    # one field of its result
+    "item": Op(Kind.BARRIER, None, {"index": int}),
 }
 
 

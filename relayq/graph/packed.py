@@ -19,7 +19,6 @@ import numpy as np
 from relayq.graph import build as b
 from relayq.graph.codec import storable
 from relayq.graph.node import LayerInfo, Node, TensorType
-from relayq.graph.reference import take
 
 PANEL = 16
 # Rows are padded to a multiple of this, and groups are multiples of it: a word of 4-bit codes.
@@ -142,4 +141,4 @@ def matmul_reference(node: Node, x: np.ndarray, *constants: np.ndarray) -> np.nd
 
 def gather_reference(node: Node, indices: np.ndarray, *constants: np.ndarray) -> np.ndarray:
     (table,) = node.attrs["packing"].unpack(*constants)
-    return take(table, indices, 0)
+    return np.take(table, indices, 0)

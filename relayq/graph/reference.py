@@ -31,7 +31,8 @@ def narrow(x: np.ndarray, dtype: str) -> np.ndarray:
 
 
 def quantize(node: Node, x: np.ndarray, scale: np.ndarray, zero: np.ndarray) -> np.ndarray:
-    return np.clip(np.rint(x / scale + zero), node.attrs["low"], node.attrs["high"])
+    steps = np.rint(x / scale) + zero if node.attrs.get("imported") else np.rint(x / scale + zero)
+    return np.clip(steps, node.attrs["low"], node.attrs["high"])
 
 
 def dequantize(node: Node, codes: np.ndarray, scale: np.ndarray, zero: np.ndarray) -> np.ndarray:
@@ -50,9 +51,18 @@ def pad(x: np.ndarray, padding: Sequence[tuple[int, int]], fill: np.ndarray) -> 
     return padded
 
 
-def take(x: np.ndarray, indices: np.ndarray, axis: int) -> np.ndarray:
-    """Negative indices count from the end, and others out of range are clamped."""
-    return np.take(x, np.where(indices < 0, indices + x.shape[axis], indices), axis, mode="clip")
+def truncated_quotient(x: np.ndarray, y: np.ndarray) -> np.ndarray:
+    return (x - np.fmod(x, y)) // y
+
+
+def scatter(node: Node, x: np.ndarray, indices: np.ndarray, updates: np.ndarray) -> np.ndarray:
+    result, outer, inner = x.copy(), np.arange(x.shape[0])[:, None, None], np.arange(x.shape[2])
+    indices = np.broadcast_to(indices, updates.shape)
+    if node.attrs["kind"] == "replace":
+        result[outer, indices, inner] = updates
+    else:
+        {**REDUCERS, "product": np.multiply}[node.attrs["kind"]].at(result, (outer, indices, inner), updates)
+    return result
 
 
 def reduce(node: Node, x: np.ndarray) -> np.ndarray:

@@ -52,8 +52,10 @@ def resize(
     for axis, m in sizes.items():
         n = x.shape[axis]
         scale = scales[axis] if scales else m / n
-        # Rounded, so that a place that is whole or halfway on paper is not tipped over by the division.
-        place = COORDINATES[coordinates](np.arange(m), n, m, scale).round(9)
+        if scales and method == "nearest":  # In float32, as ONNX Runtime does: there 3 / 0.33333334 is 9.
+            place = COORDINATES[coordinates](np.arange(m, dtype="float32"), n, m, scale)
+        else:  # Rounded, so that a place that is whole or halfway on paper is not tipped over.
+            place = COORDINATES[coordinates](np.arange(m), n, m, scale).round(9)
         if np.array_equal(place, np.arange(n)):
             continue
         if method == "nearest":

@@ -11,7 +11,7 @@ from typing import Any
 from relayq.errors import RelayqError
 from relayq.graph import Graph, Node, TensorType, codec
 from relayq.graph.ops import OPS
-from relayq.passes.calibrate import findings  # noqa: F401 (the codec must know what a module may store)
+from relayq.quantizer import findings  # noqa: F401 (the codec must know what a module may store)
 
 FORMAT_VERSION = 1
 

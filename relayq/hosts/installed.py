@@ -1,35 +1,48 @@
-"""Which TVM is installed. Told from its files, since importing TVM loads the whole compiler."""
+"""Import the installed TVM's compiler, with a clear message if it is one that relayq cannot use."""
 
-import importlib.util
-import runpy
-from pathlib import Path
-from typing import Any
+import importlib
+import re
+from types import ModuleType
 
 from relayq.errors import RelayqError
+from relayq.runtime.installed import HOW_TO_INSTALL, INSTALL, host_name
 
-INSTALL = {"relay": "pip install 'relayq[relay]'", "relax": "pip install 'relayq[relax]'"}
-HOW_TO_INSTALL = (
-    f"Run `{INSTALL['relay']}` for TVM 0.19 (Relay, AutoTVM) or `{INSTALL['relax']}` for current TVM (Relax)."
-)
-
-
-def tvm_folder() -> Path:
-    spec = importlib.util.find_spec("tvm")
-    if spec is None or spec.origin is None:
-        raise RelayqError(f"relayq needs Apache TVM, which is not installed. {HOW_TO_INSTALL}")
-    return Path(spec.origin).parent
+# Older versions are refused. Newer ones are tried.
+TESTED = {"relay": (0, 19), "relax": (0, 27)}
 
 
-def host_name() -> str:
-    """Either "relay" or "relax"."""
-    folder = tvm_folder()
-    if (folder / "relay").is_dir():
-        return "relay"
-    if (folder / "tirx").is_dir():
-        return "relax"
-    raise RelayqError(f"The TVM in {folder} is not one that relayq supports. {HOW_TO_INSTALL}")
+def import_host() -> ModuleType:
+    """`relay/host.py` or `relax/host.py`. Importing it registers relayq's ops with TVM."""
+    name = host_name()
+    try:
+        import tvm
+    except (ImportError, OSError, RuntimeError) as error:
+        raise RelayqError(
+            f"TVM does not load ({_first_line(error)}). Mend it with `{INSTALL[name]}`."
+        ) from error
+    version = _release(tvm.__version__)
+    if version < TESTED[name]:
+        raise RelayqError(f"relayq does not support TVM {tvm.__version__}. {HOW_TO_INSTALL}")
+    if not hasattr(tvm, name):
+        raise RelayqError("Only TVM's runtime is loaded, so it cannot compile. Unset TVM_USE_RUNTIME_LIB.")
+    try:
+        host = importlib.import_module(f"relayq.hosts.{name}.host")
+        if version > TESTED[name]:
+            importlib.import_module("relayq.hosts.self_test").check(host)
+    except Exception as error:
+        if version == TESTED[name]:
+            raise
+        tested = ".".join(map(str, TESTED[name]))
+        raise RelayqError(
+            f"relayq was tested with TVM {tested}, and does not work with this TVM {tvm.__version__} "
+            f"({_first_line(error)}). Run `{INSTALL[name]}` for the tested one."
+        ) from error
+    return host
 
 
-def tvm_script(path: str) -> dict[str, Any]:
-    """The names that one self-contained file of TVM defines, without importing the package around it."""
-    return runpy.run_path(str(tvm_folder() / path))
+def _release(version: str) -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"\d+", version)[:2]))
+
+
+def _first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0]

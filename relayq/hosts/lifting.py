@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from relayq.errors import RelayqError
+from relayq.errors import Declined, RelayqError
 from relayq.graph import Graph, LayerInfo, Node, TensorType, compose
 from relayq.graph import build as b
 from relayq.graph.ops import evaluate
@@ -159,7 +159,7 @@ def apply_rule(rule: Rule | None, call: Call) -> Value | None:
     # Where shapes do not fit, or are not TVM's, the rule has met a corner of the op that it does not cover.
     try:
         result = rule.function(replace(call, args=map_value(_widen, call.args)))
-    except AssertionError:
+    except Declined:
         return None
     if result is None:
         return None
@@ -247,10 +247,6 @@ def parameter(name: str, declared: Type, params: Mapping[str, Any], variable: An
             f"{declared.dtype}{list(declared.shape)}. Pass the params that came with this module."
         )
     return b.const(value, name=name)
-
-
-def numpy_has(dtype: str) -> bool:
-    return re.fullmatch(r"bool|float(16|32|64)|u?int(8|16|32|64)", dtype) is not None
 
 
 def to_numpy(value: Any) -> np.ndarray:

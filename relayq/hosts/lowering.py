@@ -25,8 +25,8 @@ from relayq.runtime.manifest import Manifest
 
 _HOST_OPS = ("opaque", "item")
 
-_collected: ContextVar[Manifest | None] = ContextVar("relayq_manifests", default=None)
-_kernel_nodes: ContextVar[list[Node] | None] = ContextVar("relayq_kernel_nodes", default=None)
+_collected: ContextVar[tuple[Manifest, ...]] = ContextVar("relayq_manifests", default=())
+_kernel_nodes: ContextVar[tuple[list[Node], ...]] = ContextVar("relayq_kernel_nodes", default=())
 
 
 class Writer(Protocol):
@@ -117,7 +117,7 @@ def kernel_symbol(kernel: kernels.Kernel) -> str:
 
 
 def read_kernel(description: str) -> kernels.Kernel:
-    """The inverse of `codec.dumps`, also in a process that has planned nothing, such as a tuning worker."""
+    """The inverse of `Kernel.description`, also in a process that has planned nothing yet."""
     backend = json.loads(description)["name"].partition(".")[0]
     importlib.import_module(f"relayq.kernels.{backend}")
     return codec.loads(description)
@@ -126,18 +126,22 @@ def read_kernel(description: str) -> kernels.Kernel:
 def plan_region(region: Graph, number: int, target: Any) -> tuple[Graph, Manifest]:
     """A region as kernels for a target, and what the compiled module should record about them."""
     planned = kernels.plan(region, target)
-    manifest = Manifest(targets.cpu_flags(target))
+    manifest = manifest_for(target)
     for node in planned.nodes:
         if node.op == "kernel":
             symbol = kernel_symbol(node.attrs["kernel"])
             manifest.kernels[symbol] = _describe(node)
             layer = (node.info.name, node.info.order) if node.info else ("", None)
             manifest.calls.append((number, symbol, *layer))
-    if (total := _collected.get()) is not None:
+    for total in _collected.get():
         total.add(manifest)
-    if (nodes := _kernel_nodes.get()) is not None:
+    for nodes in _kernel_nodes.get():
         nodes.extend(node for node in planned.nodes if node.op == "kernel")
     return planned, manifest
+
+
+def manifest_for(target: Any) -> Manifest:
+    return Manifest(targets.cpu_flags(target), device=targets.device(target))
 
 
 def collect_manifests() -> AbstractContextManager[Manifest]:
@@ -152,7 +156,7 @@ def collect_kernels() -> AbstractContextManager[list[Node]]:
 
 @contextmanager
 def _collecting(variable: ContextVar[Any], total: Any) -> Iterator[Any]:
-    token = variable.set(total)
+    token = variable.set((*variable.get(), total))
     try:
         yield total
     finally:
@@ -173,4 +177,5 @@ def _describe(node: Node) -> dict[str, Any]:
         "macs": kernel.macs if is_conv or packing else 0,
         "precision": f"int{packing.bits}" if packing else precision,
         "arguments": [(each.shape, each.dtype, each.is_const) for each in (*node.inputs, node)],
+        **({"rows": rows} if kernel.care.refuses and (rows := layer.indexed_extent) else {}),
     }

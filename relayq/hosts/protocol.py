@@ -1,16 +1,9 @@
 """What a host provides. `relay/host.py` and `relax/host.py` are the two modules that do."""
 
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager
-from pathlib import Path
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any, Protocol
 
 from relayq.graph import Graph, Node, TensorType
-
-if TYPE_CHECKING:
-    from relayq.tuning.devices import Devices
-    from relayq.tuning.jobs import Job, Timer
-    from relayq.tuning.log import Record
 
 
 class Host(Protocol):
@@ -40,29 +33,3 @@ class Host(Protocol):
 
     def build(self, graph: Graph, target: Any) -> Any:
         """The host's own compiled object, which has `export_library`."""
-
-
-class Workers(Protocol):
-    """Processes that compile and run. In place of each result that fails there is its error message."""
-
-    def __init__(self, target: Any, devices: "Devices", builders: int, folder: Path) -> None: ...
-
-    def build(self, modules: Sequence[Any]) -> list[Path | str]:
-        """A library in `folder` for each module of TIR."""
-
-    def run(self, work: Sequence["Job"]) -> list[list[float] | str]:
-        """Each job's times. A failure may leave a GPU unusable, so later jobs get new processes."""
-
-    def close(self) -> None: ...
-
-
-class Tuner(Protocol):
-    """What `relayq.tune` needs of a host: `relay/tuner.py` and `relax/tuner.py`."""
-
-    Workers: type[Workers]
-
-    def applied(self, records: Sequence["Record"]) -> AbstractContextManager[Any]:
-        """The scope in which the host's builds use these records."""
-
-    def network_timer(self, module: Any, device: Any, inputs: Mapping[str, Any]) -> "Timer":
-        """Times a few runs of a network that an RPC session has loaded."""

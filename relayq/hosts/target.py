@@ -1,12 +1,12 @@
 """TVM targets from the short names of the command line."""
 
 import difflib
-import platform
 import re
 from typing import Any
 
 import tvm
 
+from relayq import system
 from relayq.errors import RelayqError
 from relayq.kernels.cuda.machine import architecture
 from relayq.kernels.jit import native_target
@@ -49,14 +49,14 @@ def cross_compiler(target: Any) -> str | None:
     """The usual name of the linker for a target whose architecture is not this machine's."""
     host = target if target.host is None else target.host
     machine = str(host.attrs.get("mtriple", "")).partition("-")[0]
-    return f"{machine}-linux-gnu-g++" if machine not in ("", platform.machine()) else None
+    return f"{machine}-linux-gnu-g++" if machine not in ("", system.architecture()) else None
 
 
 def _cpu(model: str) -> Any:
     known: dict[str, dict[str, str]] = {}
-    for machine in (*_MACHINES, platform.machine()):
+    for machine in (*_MACHINES, system.architecture()):
         family = {"kind": "llvm"}
-        if machine != platform.machine():
+        if machine != system.architecture():
             family["mtriple"] = f"{machine}-linux-gnu"
         for name in tvm.target.codegen.llvm_get_cpu_archlist(tvm.target.Target(family)):
             known[str(name)] = family

@@ -1,14 +1,16 @@
 """The elementwise ops in TIR, on scalars or vectors. One set of formulas serves every target."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial, reduce
 
 import numpy as np
 
-from relayq.kernels.builder import Builder, constant, convert, element_of, lanes_of, reinterpret
+from relayq.kernels.builder import Builder, constant, convert, element_of, lanes_of, reinterpret, shuffle
 from relayq.kernels.tir import Expr, T
 
-REDUCERS = {"sum": T.Add, "max": T.Max, "min": T.Min}
+Combine = Callable[[Expr, Expr], Expr]
+REDUCERS: dict[str, Combine] = {"sum": T.Add, "max": T.Max, "min": T.Min}
 
 LOG2_E = 1 / math.log(2)
 # Adding this to a float of magnitude below 2^22 leaves the nearest integer in the low bits of the sum.
@@ -35,6 +37,15 @@ ERF = {
 }
 # From here on, erf is 1 in float32.
 ERF_LIMIT = 4.0
+# Below this, tanh and erf are x times their Taylor series in x^2: the forms with exponentials would cancel.
+SMALL = 0.3
+SERIES = {
+    "tanh": (1.0, -1 / 3, 2 / 15, -17 / 315, 62 / 2835),
+    "erf": tuple(2 / math.sqrt(math.pi) * (-1) ** n / (math.factorial(n) * (2 * n + 1)) for n in range(5)),
+}
+# log(m) = 2 atanh(s) for s = (m - 1) / (m + 1), as s times a series in s^2.
+LOG_SERIES = (2.0, 2 / 3, 2 / 5, 2 / 7, 2 / 9)
+SQRT_HALF_BITS = int(np.float32(math.sqrt(0.5)).view("int32"))
 
 
 class Arithmetic:
@@ -47,9 +58,44 @@ class Arithmetic:
         """Through float64, which rounds as the instruction does."""
         return convert(convert(a, "float64") * convert(b, "float64") + convert(c, "float64"), "float32")
 
+    def unfused(self, product: Expr) -> Expr:
+        """The same product, which no compiler may contract with an add."""
+        return product
+
+    def at_most(self, x: Expr, limit: float) -> Expr:
+        """A NaN stays, and on x86 this is still one instruction."""
+        x = self.k.let(x)
+        return self.k.let(T.Select(_like(limit, x) < x, _like(limit, x), x))
+
+    def at_least(self, x: Expr, limit: float) -> Expr:
+        x = self.k.let(x)
+        return self.k.let(T.Select(_like(limit, x) > x, _like(limit, x), x))
+
+    def combiner(self, kind: str) -> Combine:
+        """The "sum", "max" or "min" of two values."""
+        return (
+            partial(self._keeping_nan, REDUCERS[kind])
+            if kind != "sum" and self.k.care.keeps_nan
+            else REDUCERS[kind]
+        )
+
+    def _keeping_nan(self, extreme: Combine, x: Expr, y: Expr) -> Expr:
+        if "float" not in element_of(x):
+            return extreme(x, y)
+        x, y = self.k.let(x), self.k.let(y)
+        return T.Select(T.Or(T.isnan(x), T.isnan(y)), x + y, extreme(x, y))
+
+    def refuse_nan(self, values: Sequence[tuple[Expr, int]]) -> None:
+        """Each value comes with the number of its lanes that are real."""
+        if self.k.care.refuses:
+            real = (
+                shuffle([x], [min(lane, width - 1) for lane in range(lanes_of(x))]) for x, width in values
+            )
+            self.k.refuse(reduce(T.Or, map(T.isnan, real)))
+
     def split(self, x: Expr) -> tuple[Expr, Expr]:
         """The fraction of x, and what `scale` needs to multiply by 2^floor(x)."""
-        x = self.k.let(T.min(T.max(x, _like(-127.0, x)), _like(128.0, x)))
+        x = self.at_most(self.at_least(x, -127.0), 128.0)
         whole = self.k.let(T.floor(x))
         return x - whole, whole
 
@@ -73,14 +119,49 @@ class Arithmetic:
         fraction, exponent = self.split(self.k.let(x))
         return self.scale(self.polynomial(fraction, EXP2[coarse]), exponent)
 
+    def or_series(self, op: str, x: Expr, elsewhere: Expr, coarse: bool) -> Expr:
+        near_zero = x * self.polynomial(x * x, SERIES[op][: 3 if coarse else None])
+        return T.Select(T.abs(x) < _like(SMALL, x), near_zero, elsewhere)
+
+    def log(self, x: Expr) -> Expr:
+        """x is m 2^n, with m from sqrt(1/2) to sqrt(2). A subnormal x is first made normal."""
+        k, one, mantissa_bits = self.k, _like(1.0, x), constant(23, "int32", lanes_of(x))
+        is_subnormal = x < _like(float(np.finfo("float32").tiny), x)
+        bits = k.let(reinterpret(T.Select(is_subnormal, T.abs(x) * _like(2.0**24, x), x), "int32"))
+        n = k.let((bits - SQRT_HALF_BITS) >> mantissa_bits)
+        m = k.let(reinterpret(bits - (n << mantissa_bits), "float32"))
+        s = k.let((m - one) / (m + one))
+        exponent = convert(n, "float32") - T.Select(is_subnormal, _like(24.0, x), _like(0.0, x))
+        result = self.fma(exponent, _like(math.log(2), x), s * self.polynomial(s * s, LOG_SERIES))
+        root = k.let(T.sqrt(x))  # It is NaN, 0 or infinite just where the logarithm is not finite.
+        is_finite = T.And(root > _like(0.0, x), root < _like(2.0**100, x))
+        return T.Select(is_finite, result, root - one / T.abs(root))
+
+    def quotient(self, x: Expr, y: Expr) -> Expr:
+        """x86 traps on a divisor of 0, and on the least integer over -1."""
+        zero, one = (constant(n, element_of(y), lanes_of(y)) for n in (0, 1))
+        if self.k.care.refuses:
+            self.k.refuse(T.EQ(y, zero))
+        is_trivial = T.And(y <= one, y >= zero - one)
+        return T.Select(is_trivial, x * y, T.Div(x, self.k.let(T.Select(is_trivial, one, y))))
+
     def apply(self, op: str, args: Sequence[Expr], dtype: str, coarse: bool) -> Expr:
         """One op of the table. `coarse` allows shorter polynomials, for a result rounded to 8 bits."""
         x, one = args[0], _like(1.0, args[0])
         match op:
-            case "add" | "sub" | "mul" | "div" | "max" | "min":
+            case "add" | "sub" | "mul" | "div":
                 return getattr(T, op.capitalize())(*args)
-            case "iadd" | "isub":
+            case "max" | "min":
+                return self.combiner(op)(*args)
+            case "iadd" | "isub" | "imul":
                 return getattr(T, op[1:].capitalize())(*args)
+            case "idiv":
+                return self.quotient(*map(self.k.let, args))
+            case "icompare":
+                x, y = map(self.k.let, args)
+                return T.Select(x > y, one, T.Select(x < y, _like(-1.0, x), _like(0.0, x)))
+            case "log":
+                return self.log(x)
             case "fma":
                 return self.fma(*args)
             case "abs" | "sqrt":
@@ -99,20 +180,22 @@ class Arithmetic:
                 return one / (self.k.let(self.exp2(x * _like(-LOG2_E, x), coarse)) + one)
             case "tanh":
                 half = self.apply("sigmoid", [x + x], dtype, coarse)
-                return self.fma(half, _like(2.0, x), _like(-1.0, x))
+                return self.or_series(op, x, self.fma(half, _like(2.0, x), _like(-1.0, x)), coarse)
             case "exp2_gate":
                 return x / (self.k.let(self.exp2(x, coarse)) + one)
             case "erf_gate":  # max(x, 0) - |x| (1 - erf |x|) / 2
-                size = self.k.let(T.min(T.abs(x), _like(ERF_LIMIT, x)))
+                size = self.at_most(T.abs(x), ERF_LIMIT)
                 tail = self.exp2(self.fma(size, self.polynomial(size, ERF[coarse]), _like(-1.0, x)), coarse)
                 return self.fma(size * _like(-1.0, x), tail, T.max(_like(0.0, x), x))
             case "erf":
-                size = self.k.let(T.min(T.abs(x), _like(ERF_LIMIT, x)))
+                size = self.at_most(T.abs(x), ERF_LIMIT)
                 value = self.k.let(
                     one - self.k.let(self.exp2(size * self.polynomial(size, ERF[coarse]), coarse))
                 )
                 sign = reinterpret(x, "int32") & constant(-(2**31), "int32", lanes_of(x))
-                return reinterpret(reinterpret(value, "int32") ^ sign, "float32")
+                return self.or_series(
+                    op, x, reinterpret(reinterpret(value, "int32") ^ sign, "float32"), coarse
+                )
         raise AssertionError(f"no TIR for {op}")
 
 

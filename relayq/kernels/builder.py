@@ -13,6 +13,7 @@ from typing import Any
 import tvm
 
 from relayq.kernels import tir
+from relayq.kernels.care import NO_CARE, Care
 from relayq.kernels.tir import Expr, Stmt, T
 
 
@@ -134,8 +135,10 @@ class _Vectors(Memory):
 class Builder:
     """Collects statements. Loops are iterators that yield once; a loop of one step is no loop at all."""
 
-    def __init__(self, register_scope: str = "local") -> None:
-        self._register_scope = register_scope
+    def __init__(self, register_scope: str = "local", care: Care = NO_CARE, threaded: bool = True) -> None:
+        self._register_scope, self.care, self.threaded = register_scope, care, threaded
+        self.refused: Memory | None = None
+        """One int32 that is set once the kernel has met a value that it cannot take."""
         self._workplace = 0
         # Each open scope holds statements, and bindings that wrap all that follows them in it.
         self._scopes: list[list[Stmt | Callable[[Stmt], Stmt]]] = [[]]
@@ -149,6 +152,15 @@ class Builder:
 
     def store(self, memory: Memory, address: Expr, value: Expr, stride: int = 1) -> None:
         self.emit(memory.stored(address, value, stride))
+
+    def refuse(self, condition: Expr) -> None:
+        """Note a bad value if any lane of the condition holds. The kernel goes on, within bounds."""
+        assert self.refused
+        if (lanes := lanes_of(condition)) > 1:
+            flags = T.Select(condition, constant(-1, "int32", lanes), constant(0, "int32", lanes))
+            condition = tir.llvm_intrinsic("int32", "llvm.vector.reduce.or", flags, overloads=1) != 0
+        with self.when(condition):
+            self.store(self.refused, 0, index(1))
 
     def enclose(self, wrap: Callable[[Stmt], Stmt]) -> None:
         """Wrap the rest of the current scope."""

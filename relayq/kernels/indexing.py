@@ -39,7 +39,9 @@ def gathered(k: Builder, layer: Layer, inputs: Sequence[Memory], index: Sequence
 
 
 def table_row(k: Builder, given: Expr, extent: int) -> Expr:
-    """A negative index counts from the end, and any other out of range is clamped."""
+    """A negative index counts from the end. Any other out of range is refused, and clamped meanwhile."""
     row, zero = k.let(convert(given, "int64"), "row"), constant(0, "int64")
-    row = T.min(T.max(T.Select(row < zero, row + extent, row), zero), constant(extent - 1, "int64"))
-    return k.let(convert(row, "int32"), "row")
+    row = k.let(T.Select(row < zero, row + extent, row), "row")
+    if k.care.refuses:
+        k.refuse(T.Or(row < zero, row >= extent))
+    return k.let(convert(T.min(T.max(row, zero), constant(extent - 1, "int64")), "int32"), "row")

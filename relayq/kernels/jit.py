@@ -1,6 +1,8 @@
-"""Run graphs on this machine at once, kernel by kernel. Calibration uses it to look inside a network."""
+"""Run graphs on this machine at once, kernel by kernel. Calibration uses it to look inside a network.
 
-import contextvars
+Each call runs on its caller's thread alone. Callers share out whole samples, which never wait for each other.
+"""
+
 import threading
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
@@ -9,12 +11,13 @@ from typing import Any
 import numpy as np
 import tvm
 
+from relayq.errors import RelayqError
 from relayq.graph.node import Graph, Node
 from relayq.kernels import tir
 from relayq.kernels.kernel import Kernel, Knobs
 from relayq.kernels.planner import plan
 from relayq.runtime import manifest
-from relayq.runtime.threads import run_on_threads, thread_count
+from relayq.runtime.inputs import BAD_VALUE
 
 Opaque = Callable[[Node], Callable[..., Any]]
 Planner = Callable[[Graph, Any], Graph]
@@ -23,11 +26,13 @@ Planner = Callable[[Graph, Any], Graph]
 CACHE_SIZE = 2048
 KERNELS_A_MODULE = 32
 
-# TVM's checks of each argument can take longer to compile than the kernel. `_on_device` stands in for them.
-_NO_ARGUMENT_CHECKS = {f"{tir.T.__name__.removeprefix('tvm.')}.disable_assert": True}
 
 _compiled: dict[tuple[Kernel, str], Callable[..., None]] = {}
 _lock = threading.Lock()
+
+
+class BadValue(RelayqError):
+    """A kernel met a value that it cannot take."""
 
 
 def native_target() -> Any:
@@ -53,8 +58,10 @@ def _compile_kernels(kernels: Iterable[Kernel], target: Any) -> dict[Kernel, Cal
         missing = [kernel for kernel in found if kernel not in functions]
         for first in range(0, len(missing), KERNELS_A_MODULE):
             named = {f"kernel{i}": x for i, x in enumerate(missing[first : first + KERNELS_A_MODULE])}
-            with tvm.transform.PassContext(config=_NO_ARGUMENT_CHECKS):
-                module = tir.compile_functions({name: x.tensors() for name, x in named.items()}, target)
+            tensors = {name: kernel.tensors(threaded=False) for name, kernel in named.items()}
+            # TVM's checks of each argument are slow to compile. `_on_device` stands in for them.
+            with tvm.transform.PassContext(config=tir.NO_ARGUMENT_CHECKS):
+                module = tir.compile_functions(tensors, target)
             for name, kernel in named.items():
                 functions[kernel] = _compiled[kernel, machine] = module[name]
         while len(_compiled) > CACHE_SIZE:
@@ -88,12 +95,16 @@ class CompiledGraph:
         self.last_user = {
             source: node for source, node in last_user.items() if source not in self.graph.outputs
         }
-        self.configure_threads = tvm.get_global_func("runtime.config_threadpool")
         self.spare: dict[Any, list[Any]] = {}
 
-    def __call__(self, *arrays: np.ndarray, threads: int | None = None) -> list[np.ndarray]:
-        job = partial(contextvars.copy_context().run, self._evaluate, arrays)
-        return run_on_threads(self.configure_threads, thread_count(threads), job)
+    def __call__(self, *arrays: np.ndarray) -> list[np.ndarray]:
+        """Raises BadValue if a kernel refuses what it is given."""
+        try:
+            return self._evaluate(arrays)
+        except (RuntimeError, ValueError) as error:
+            if BAD_VALUE in str(error):
+                raise BadValue(f"On a sample of the dataset, {BAD_VALUE}. Remove or repair it.") from None
+            raise
 
     def _evaluate(self, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
         values: dict[Node, Any] = {**self.constants, **dict(zip(self.graph.inputs, arrays, strict=True))}

@@ -4,21 +4,27 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from typing import Any
 
 from tvm import te
 
 from relayq.errors import RelayqError
+from relayq.graph import codec
 from relayq.graph.codec import storable
 from relayq.graph.layer import Layer
-from relayq.graph.node import Node
+from relayq.graph.node import Node, TensorType
 from relayq.kernels import tir
-from relayq.kernels.builder import Builder, Memory
+from relayq.kernels.builder import Builder, Memory, index
+from relayq.kernels.care import NO_CARE, Care
+from relayq.runtime.inputs import BAD_VALUE
 
 Knobs = Mapping[str, int]
 Space = Mapping[str, tuple[int, ...]]
+
+FLAG = TensorType((1,), "int32")
 
 GENERATORS: dict[str, Generator] = {}
 
@@ -61,6 +67,18 @@ class Kernel:
     name: str
     layer: Layer
     machine: Any
+    care: Care = NO_CARE
+
+    @property
+    def description(self) -> str:
+        """What a tuning log knows it by. Care has no bearing on which knobs are best."""
+        return codec.dumps(replace(self, care=NO_CARE))
+
+    @property
+    def inputs(self) -> tuple[TensorType, ...]:
+        """The layer's. On a GPU, the flag of refusals follows them if the kernel writes or reads it."""
+        has_flag = not self.machine.can_raise and (self.care.refuses or self.care.poisons)
+        return (*self.layer.inputs, FLAG) if has_flag else self.layer.inputs
 
     @property
     def macs(self) -> int:
@@ -80,7 +98,9 @@ class Kernel:
     def defaults(self) -> Knobs:
         return GENERATORS[self.name].defaults(self.layer, self.machine)
 
-    def emit(self, inputs: Sequence[te.Tensor], knobs: Knobs | None = None) -> te.Tensor:
+    def emit(
+        self, inputs: Sequence[te.Tensor], knobs: Knobs | None = None, threaded: bool = True
+    ) -> te.Tensor:
         layer, space = self.layer, self.space()
         chosen = {**self.defaults(), **(knobs or {})}
         for name, value in chosen.items():
@@ -90,8 +110,11 @@ class Kernel:
             Memory(tir.buffer(each.shape, str(each.dtype), f"buffer{i}"), str(each.dtype), len(each.shape))
             for i, each in enumerate((*inputs, layer.result))
         ]
-        k = Builder(self.machine.register_scope)
-        GENERATORS[self.name].emit(k, layer, self.machine, chosen, memories[:-1], memories[-1])
+        k = Builder(self.machine.register_scope, self.care, threaded)
+        with self._noting_refusals(k, memories[:-1]):
+            GENERATORS[self.name].emit(
+                k, layer, self.machine, chosen, memories[: len(layer.inputs)], memories[-1]
+            )
         body = k.finish()
         return te.extern(
             [layer.result.shape],
@@ -103,10 +126,24 @@ class Kernel:
             out_buffers=[memories[-1].buffer],
         )
 
-    def placeholders(self) -> list[te.Tensor]:
-        return [te.placeholder(x.shape, x.dtype, f"input{i}") for i, x in enumerate(self.layer.inputs)]
+    @contextmanager
+    def _noting_refusals(self, k: Builder, inputs: Sequence[Memory]) -> Iterator[None]:
+        """A CPU kernel raises once all its threads are done, and have given back their scratch memory."""
+        raises = self.care.refuses and self.machine.can_raise
+        if raises:
+            k.refused = k.allocate(1, "int32", "refused")
+            k.store(k.refused, 0, index(0))
+        elif len(inputs) > len(self.layer.inputs):
+            k.refused = inputs[-1]
+        yield
+        if raises and k.refused:
+            with k.when(k.refused.load(0) != 0):
+                k.emit(tir.raised(BAD_VALUE))
 
-    def tensors(self, knobs: Knobs | None = None) -> list[te.Tensor]:
+    def placeholders(self) -> list[te.Tensor]:
+        return [te.placeholder(x.shape, x.dtype, f"input{i}") for i, x in enumerate(self.inputs)]
+
+    def tensors(self, knobs: Knobs | None = None, threaded: bool = True) -> list[te.Tensor]:
         """Placeholders for the inputs, and then the result."""
         inputs = self.placeholders()
-        return [*inputs, self.emit(inputs, knobs)]
+        return [*inputs, self.emit(inputs, knobs, threaded)]

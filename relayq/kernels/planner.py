@@ -7,8 +7,10 @@ from typing import Any
 
 from relayq.errors import RelayqError
 from relayq.graph.node import Graph, Node
+from relayq.kernels.care import assign_care
 from relayq.kernels.kernel import Generator, Kernel
-from relayq.kernels.scan import SCANS, plan_scan
+from relayq.kernels.scan import plan_scan
+from relayq.kernels.scatter import scatter_layer
 from relayq.passes.fuse import fuse
 from relayq.passes.simplify import simplify, without
 
@@ -34,11 +36,18 @@ def plan(graph: Graph, target: Any, machine: Any = None) -> Graph:
         if node.type and node.size > MAX_ELEMENTS:
             raise RelayqError(f"A tensor of shape {node.shape} has over 2^30 elements. Use a smaller batch.")
     machine = machine or backend.machine_for(target)
+    planned = assign_care(_to_kernels(graph, backend, machine))
+    return planned if machine.can_raise else backend.report_refusals(planned, machine)
+
+
+def _to_kernels(graph: Graph, backend: Any, machine: Any) -> Graph:
     graph = backend.arrange(fuse(simplify(without(graph, "mark", "float_begin", "float_end"))), machine)
 
     def to_kernel(_: Node, node: Node) -> Node:
         if node.op == "scan":
-            node = plan_scan(node, partial(plan, target=target), SCANS[BACKENDS[target.kind.name]].name)
+            node = plan_scan(node, partial(_to_kernels, backend=backend, machine=machine), backend.SCAN.name)
+        elif node.op == "scatter":
+            node = scatter_layer(node).with_attrs(generator=backend.SCATTER.name)
         if node.op != "layer":
             return node
         attrs = {"kernel": Kernel(node.attrs["generator"], node.attrs["layer"], machine)}

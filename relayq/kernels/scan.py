@@ -155,6 +155,3 @@ class Scan(Generator):
         for t in k.serial(layer.result.shape[0] - 1, "step"):
             for i, stage in enumerate(loop.stages):
                 run(stage, f"stage{i}_", t)
-
-
-SCANS = {backend: Scan(f"{backend}.scan") for backend in ("cpu", "cuda")}

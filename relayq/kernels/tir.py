@@ -1,6 +1,7 @@
 """Everything that differs between the TIR of TVM 0.19 and that of current TVM."""
 
-from collections.abc import Callable, Sequence
+import hashlib
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -47,8 +48,11 @@ def borrowed(memory: Any, size: int, body: Stmt) -> Stmt:
 
 
 def can_bind(dtype: str) -> bool:
-    """TVM 0.19 gives each bound variable a debug record, which LLVM 22 rejects for all but integers."""
-    return _CURRENT or dtype in ("int32", "int64")
+    """TVM 0.19 gives each bound variable a debug record, which LLVM 22 rejects for all but integers.
+
+    Current TVM's simplifier substitutes a bound value at each use, which takes exponential time on a chain.
+    """
+    return dtype in ("int32", "int64")
 
 
 def bound(variable: Expr, value: Expr, body: Stmt) -> Stmt:
@@ -73,6 +77,27 @@ def with_exact_cuda_floats(body: Stmt) -> Stmt:
     return T.stmt_functor.ir_transform(body, None, as_bits, ["FloatImm"])
 
 
+def in_section(body: Stmt, section: str, content: bytes) -> Stmt:
+    """Have the object file that `body` is compiled into hold `content`, in a section of that name."""
+    symbol = f"relayq_data_{hashlib.sha256(content).hexdigest()[:16]}"
+    escaped = "".join(f"\\{byte:02X}" for byte in content)
+    source = f'@{symbol} = weak constant [{len(content)} x i8] c"{escaped}", section "{section}", align 1\n'
+    return T.AttrStmt(T.const(0, "int32"), "pragma_import_llvm", text(source), body)
+
+
+def raised(message: str) -> Stmt:
+    """End the kernel with an error. TVM 0.19 has assertions too, but a build may leave those out."""
+    if _CURRENT:
+        record = T.call_extern("void", "TVMFFIErrorSetRaisedFromCStr", text("ValueError"), text(message))
+    else:
+        record = T.call_extern("void", "TVMAPISetLastError", text(message))
+    return T.SeqStmt([T.Evaluate(record), T.Evaluate(T.tvm_throw_last_error())])
+
+
+NO_ARGUMENT_CHECKS = {"tirx.disable_assert" if _CURRENT else "tir.disable_assert": True}
+"""The setting of a `PassContext`."""
+
+
 def llvm_intrinsic(dtype: str, name: str, *args: Expr, overloads: int = 0, pure: bool = True) -> Expr:
     """`overloads` counts the leading arguments whose types select among the intrinsic's variants."""
     call = T.call_llvm_pure_intrin if pure else T.call_llvm_intrin
@@ -86,7 +111,7 @@ def prefetch(address: Expr, locality: int) -> Expr:
     )
 
 
-def module_of(functions: dict[str, Sequence[te.Tensor]]) -> Any:
+def module_of(functions: Mapping[str, Sequence[te.Tensor]]) -> Any:
     """One IRModule, with a function for each list of input and output tensors."""
     named = {
         name: te.create_prim_func(list(tensors)).with_attr("global_symbol", name)
@@ -95,12 +120,12 @@ def module_of(functions: dict[str, Sequence[te.Tensor]]) -> Any:
     return tvm.IRModule(named)
 
 
-def build_module(functions: dict[str, Sequence[te.Tensor]], target: Any) -> Any:
+def build_module(functions: Mapping[str, Sequence[te.Tensor]], target: Any) -> Any:
     return (T.build if _CURRENT else tvm.build)(module_of(functions), target=target)
 
 
 def compile_functions(
-    functions: dict[str, Sequence[te.Tensor]], target: Any
+    functions: Mapping[str, Sequence[te.Tensor]], target: Any
 ) -> dict[str, Callable[..., None]]:
     module = build_module(functions, target)
     return {name: module[name] for name in functions}

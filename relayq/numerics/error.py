@@ -10,6 +10,8 @@ from numpy.typing import ArrayLike
 
 # Reported for an exact result, so that every figure is finite and can be written as JSON.
 EXACT_DB = 200.0
+# Likewise the relative error of a result that is NaN.
+WORST = 10 ** (EXACT_DB / 20)
 
 
 @dataclass
@@ -29,10 +31,9 @@ class ErrorMeter:
     @property
     def relative(self) -> float:
         """The root mean square of the error over that of the signal. NaNs count as the worst error."""
-        limit = 10 ** (EXACT_DB / 20)
         if self.noise == 0:
             return 0.0
-        return math.sqrt(self.noise / self.signal) if self.noise < self.signal * limit**2 else limit
+        return math.sqrt(self.noise / self.signal) if self.noise < self.signal * WORST**2 else WORST
 
     @property
     def sqnr_db(self) -> float:

@@ -1,5 +1,1 @@
-"""ONNX in and out, with no TVM: both hosts get the same graph from a file."""
-
-from relayq.onnx_io.reader import Frontend, read
-
-__all__ = ["Frontend", "read"]
+"""ONNX in and out, so that both hosts get the same graph from a file. `reader.read` is the way in."""

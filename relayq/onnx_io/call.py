@@ -13,15 +13,12 @@ from typing import Any, Protocol
 import numpy as np
 from onnx import helper
 
+from relayq.errors import Declined
 from relayq.graph import LayerInfo, Node
 from relayq.graph import build as b
+from relayq.graph.integers import TYPES as INTEGERS
 
-INTEGERS = ("int8", "uint8", "int16", "uint16", "int32", "int64")
 WIDENED = ("float16", "bool")
-
-
-class Declined(Exception):
-    """The rule does not cover this use of its op, which then goes to the host."""
 
 
 class Context(Protocol):
@@ -66,6 +63,9 @@ class Call:
         if node.dtype != "float32":
             raise Declined
         return node
+
+    def optional(self, position: int) -> Node | None:
+        return self.real(position) if self.has(position) else None
 
     def constant(self, position: int, attribute: str = "") -> np.ndarray | None:
         """A parameter that older opsets give as `attribute`, and newer ones as an input. None if absent."""

@@ -10,8 +10,8 @@ from google.protobuf.message import DecodeError
 from onnx.external_data_helper import uses_external_data
 
 from relayq.errors import RelayqError
-from relayq.files import mapped
 from relayq.onnx_io import mapping
+from relayq.system import mapped
 
 Source = str | os.PathLike[str] | onnx.ModelProto
 

@@ -9,6 +9,7 @@ import onnx
 from relayq.errors import RelayqError
 from relayq.graph import Node, Shape
 from relayq.graph import build as b
+from relayq.graph.node import is_plain
 
 Shapes = Mapping[str, Sequence[int] | int]
 Dims = list[int | str]
@@ -31,8 +32,19 @@ def placeholders(graph: onnx.GraphProto, shapes: Shapes | None) -> list[Node]:
     for name, value in inputs.items():
         shape = given[name] if name in given else _resolve(name, declared[name], sizes)
         dtype = onnx.helper.tensor_dtype_to_np_dtype(value.type.tensor_type.elem_type)
+        if not is_plain(dtype.name):
+            raise RelayqError(
+                f"Input {name!r} is {dtype.name}, which a module cannot take. Export it as float32."
+            )
         nodes.append(b.placeholder(name, shape, dtype.name))
     return nodes
+
+
+def changed_batches(graph: onnx.GraphProto, inputs: Sequence[Node]) -> dict[str, int]:
+    """The first extent that the model fixes, for each input that was given another."""
+    declared = {name: _declared_dims(value) for name, value in _inputs(graph).items()}
+    firsts = {node: dims[0] for node in inputs if (dims := declared[node.name])}
+    return {node.name: n for node, n in firsts.items() if isinstance(n, int) and n != node.shape[0]}
 
 
 def batch_symbol(graph: onnx.GraphProto) -> str | None:

@@ -1,19 +1,21 @@
 """Bring a calibrated graph to the patterns that other runtimes turn into 8-bit kernels.
 
-It is not simplified again: they expect each QuantizeLinear right before its DequantizeLinear.
+It is not simplified again: they expect each QuantizeLinear right before its DequantizeLinear. Convs and pools
+become ONNX's own, as opaque nodes with an `op` and its `onnx` attributes.
 """
 
 import math
-from collections.abc import Callable, Mapping
-from dataclasses import replace
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from typing import Any
 
 import numpy as np
 
-from relayq.graph import Graph, Node, TensorType, compose
+from relayq.graph import Graph, Node, TensorType, Window, compose
 from relayq.graph import build as b
 from relayq.graph.ops import value_of
-from relayq.passes.commute import same_value
+from relayq.passes.attention import is_softmax_sum
+from relayq.passes.commute import is_zero, same_value
 from relayq.passes.simplify import simplify
 from relayq.passes.transposes import cancel_transposes
 
@@ -29,39 +31,58 @@ def _by_rule(rules: Mapping[str, Callable[[Node], Node]], _: Node, node: Node) -
     return rules[node.op](node) if node.op in rules else node
 
 
+def ends(padding: Sequence[Sequence[int]]) -> list[int]:
+    """Pairs of `(before, after)` in ONNX's order."""
+    return [sides[end] for end in (0, 1) for sides in padding]
+
+
+def _onnx_op(op: str, like: Node, shape: Sequence[int], *inputs: Node, **attrs: Any) -> Node:
+    name = like.info.name if like.info else ""
+    return Node("opaque", inputs, TensorType(tuple(shape), like.dtype), {"op": op, "onnx": attrs}, name)
+
+
+def _channel_first(op: str, node: Node, *others: Node, **attrs: Any) -> Node:
+    shape = (node.shape[0], node.shape[-1], *node.shape[1:-1])
+    x = compose.channels_first(node.inputs[0])
+    return compose.channels_last(_onnx_op(op, node, shape, x, *others, **attrs))
+
+
+def _window(window: Window) -> dict[str, Any]:
+    dilations = {"dilations": window.dilation} if max(window.dilation) > 1 else {}
+    return {"kernel_shape": window.size, "strides": window.strides, "pads": ends(window.padding), **dilations}
+
+
 def _rearranged(weights: Node, move: Callable[[Node], Node]) -> Node:
     """Constant weights are moved now, so that their DequantizeLinear feeds the layer directly."""
     return simplify(Graph((), (move(weights),))).outputs[0] if compose.is_weights(weights) else move(weights)
 
 
-def _in_first_layout(node: Node, *others: Node) -> Node:
-    shape = (node.shape[0], node.shape[-1], *node.shape[1:-1])
-    inputs = (compose.channels_first(node.inputs[0]), *others)
-    return compose.channels_last(replace(node, inputs=inputs, type=TensorType(shape, node.dtype)))
-
-
 def _conv_layout(node: Node) -> Node:
     x, weights, _ = node.inputs
-    window = node.attrs["window"]
+    window, groups = node.attrs["window"], node.attrs["groups"]
     # With a symbolic batch, OpenVINO 2026.5 drops a Mul that follows a conv of a single pixel.
-    is_product = math.prod(x.shape[1:-1]) == window.taps == node.attrs["groups"] == 1 and not window.padded
+    is_product = math.prod(x.shape[1:-1]) == window.taps == groups == 1 and not window.padded
     if node.info and node.info.op.startswith("conv") and not is_product:
-        return _in_first_layout(node, _rearranged(weights, compose.channels_first))
+        filters = _rearranged(weights, compose.channels_first)
+        return _channel_first("Conv", node, filters, group=groups, **_window(window))
     shape = (*weights.shape[: weights.rank - x.rank + 1], x.shape[-1])
     matrix = _rearranged(weights, lambda each: compose.move_axis(b.reshape(each, shape), -1, -2))
-    return replace(node, inputs=(x, matrix), attrs={"info": node.info})
+    return _onnx_op("MatMul", node, node.shape, x, matrix)
 
 
 def _pool_layout(node: Node) -> Node:
     x, window, kind = node.inputs[0], node.attrs["window"], node.attrs["kind"]
+    if kind == "sum" and window == Window.of(x.shape[1:-1]):
+        return b.mul(_channel_first("GlobalAveragePool", node), window.taps)
     extents = zip(window.size, x.shape[1:-1], node.shape[1:-1], strict=True)
     if not window.padded and all(k == n or (k, m) == (1, n) for k, n, m in extents):
         return b.reduce(kind, x, [axis for axis, k in enumerate(window.size, 1) if k > 1])
     if any(max(sides) >= k for sides, k in zip(window.padding, window.size, strict=True)):
-        padded = b.pad(x, [(0, 0), *window.padding, (0, 0)], node.inputs[1])
-        node = b.pool(kind, padded, window.without_padding())
-    pooled = _in_first_layout(node)
-    return b.mul(pooled, window.taps) if kind == "sum" else pooled
+        window = window.without_padding()
+        node = b.pool(kind, b.pad(x, [(0, 0), *node.attrs["window"].padding, (0, 0)], node.inputs[1]), window)
+    if kind == "max":
+        return _channel_first("MaxPool", node, **_window(window))
+    return b.mul(_channel_first("AveragePool", node, count_include_pad=1, **_window(window)), window.taps)
 
 
 def _look_up_codes(node: Node) -> Node:
@@ -119,10 +140,42 @@ def _reading_codes(conv: Node) -> Node:
     return conv.with_inputs([x, weights, fill])
 
 
+def _within_limits(node: Node) -> Node:
+    """Runtimes fuse a relu or a cap only if the rounding after it does the same, so here it is made to."""
+    codes, scale, zero = node.inputs
+    if codes.op != "quantize" or not (scale.is_const and zero.is_const) or scale.size * zero.size > 1:
+        return node
+    x, low, high = codes.inputs[0], codes.attrs["low"], codes.attrs["high"]
+    cap = (
+        x.inputs[1].value.item()
+        if x.op == "min" and x.inputs[1].is_const and x.inputs[1].size == 1
+        else math.inf
+    )
+    relu = x.inputs[0] if cap < math.inf else x
+    if not (relu.op == "max" and is_zero(relu.inputs[1]) and zero.value.item() == low and cap > 0):
+        return node
+    step = min(scale.value.item(), cap / (high - low))
+    return b.dequantize(b.quantize(relu.inputs[0], step, zero, codes.dtype, low, high), step, zero)
+
+
+def _normalize_first(node: Node) -> Node:
+    """`(e @ v) * (c / sum(e))` as `((e / sum(e)) @ v) * c`, in which runtimes see a softmax."""
+    product, factor = node.inputs
+    if product.op != "conv" or factor.op != "div" or not is_softmax_sum(factor.inputs[1]):
+        return node
+    (e, *others), (numerator, total) = product.inputs, factor.inputs
+    if total.inputs[0] is not e:
+        return node
+    source = e.inputs[0] if e.op == "reshape" else e
+    probabilities = b.reshape(b.mul(source, b.div(1.0, b.reduce("sum", source, [-1]))), e.shape)
+    return b.mul(product.with_inputs([probabilities, *others]), numerator)
+
+
 _GRID_RULES = {
-    "dequantize": _on_one_grid,
+    "dequantize": lambda node: _on_one_grid(_within_limits(node)),
     "div": _absorbed_scales,
     "conv": _reading_codes,
     "gather": _look_up_codes,
+    "mul": _normalize_first,
 }
 _LAYOUT_RULES = {"conv": _conv_layout, "pool": _pool_layout}

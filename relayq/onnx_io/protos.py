@@ -70,3 +70,10 @@ def static_type(value: onnx.ValueInfoProto) -> TensorType | None:
         return None
     dtype = helper.tensor_dtype_to_np_dtype(tensor.elem_type).name
     return TensorType(tuple(dim.dim_value for dim in tensor.shape.dim), dtype)
+
+
+def element_types(graph: onnx.GraphProto) -> list[str]:
+    """Those of the graph's inputs, initializers and outputs, where they are known."""
+    codes = [value.type.tensor_type.elem_type for value in (*graph.input, *graph.output)]
+    codes += [tensor.data_type for tensor in graph.initializer]
+    return [helper.tensor_dtype_to_np_dtype(code).name for code in codes if code]

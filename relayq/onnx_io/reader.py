@@ -1,32 +1,37 @@
 """From an ONNX model to a graph.
 
 Each node is tried in this order: evaluated by ONNX if its inputs are constant, converted by its rule,
-expanded if ONNX defines it as a function of other ops, and else handed to the host's own frontend.
+expanded if ONNX defines it as a function of other ops, and else handed to the host's own frontend, whose
+version is checked against ONNX's.
 """
 
 from __future__ import annotations
 
 from collections import ChainMap
 from collections.abc import Callable, Collection, Container, Mapping, MutableMapping, Sequence
-from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
 import relayq.onnx_io.rules  # noqa: F401  (fills RULES)
-from relayq.errors import RelayqError
+from relayq.errors import Declined, RelayqError
 from relayq.graph import Graph, Node
 from relayq.graph import build as b
-from relayq.onnx_io.call import RULES, WIDENED, Call, Declined, Rule, element_type, narrowed
+from relayq.graph.node import is_plain
+from relayq.graph.ops import value_of
+from relayq.onnx_io.batch import check_new_batch
+from relayq.onnx_io.call import RULES, WIDENED, Call, Rule, element_type, narrowed
 from relayq.onnx_io.files import Source, first_line, load_model, load_tensor
-from relayq.onnx_io.inputs import Shapes, placeholders
+from relayq.onnx_io.host_check import Mismatch, check_import
+from relayq.onnx_io.inputs import Shapes, changed_batches, placeholders
 from relayq.onnx_io.protos import (
     attributes_of,
     bodies,
     domain_of,
+    element_types,
     live_nodes,
     reads,
     rename,
@@ -34,17 +39,34 @@ from relayq.onnx_io.protos import (
     static_type,
 )
 
-Frontend = Callable[[onnx.ModelProto], Graph]
+
+class Frontend(Protocol):
+    """What imports a node that has no rule here. A host is one."""
+
+    def lift_onnx(self, model: onnx.ModelProto) -> Graph:
+        """A model of one node, keeping the names of its inputs."""
+
+    def compile_opaque(self, node: Node) -> Callable[..., Any]: ...
+
+
 Scope = MutableMapping[str, Node]
 
 RANDOM_OPS = ("Random", "Bernoulli", "Multinomial")
+CHANGED_MEANING = (
+    "Softmax",
+    "LogSoftmax",
+    "Hardmax",
+    "Resize",
+    "Upsample",
+    "LRN",
+    "LpPool",
+    "PRelu",
+    "GroupNormalization",
+)
 
 
 def read(source: Source, shapes: Shapes | None = None, frontend: Frontend | None = None) -> Graph:
-    """The graph of a model, with the names of its results in `attrs["output_names"]`.
-
-    `frontend` imports a model of one node that has no rule here, keeping the names of its inputs.
-    """
+    """The graph of a model, with the names of its results in `attrs["output_names"]`."""
     detached: dict[str, np.ndarray] = {}
     return read_loaded(*load_model(source, detached), shapes, frontend, detached=detached)
 
@@ -58,25 +80,42 @@ def read_loaded(
     detached: dict[str, np.ndarray] | None = None,
 ) -> Graph:
     """The ops in `leave` go to `frontend` although they have rules."""
-    inputs = placeholders(model.graph, shapes)
-    reader = _Reader(model, folder, frontend, leave)
-    reader.detached.update(detached or {})
+
+    def read_with(inputs: Sequence[Node]) -> Graph:
+        return _read_graph(model, inputs, _Reader(model, folder, frontend, leave, dict(detached or {})))
+
+    graph = read_with(placeholders(model.graph, shapes))
+    if changed := changed_batches(model.graph, graph.inputs):
+        check_new_batch(graph, changed, read_with, frontend.compile_opaque if frontend else None)
+    return graph
+
+
+def _read_graph(model: onnx.ModelProto, inputs: Sequence[Node], reader: _Reader) -> Graph:
     outputs = reader.run(model.graph, {node.name: node for node in inputs})
     names = tuple(value.name for value in model.graph.output)
     for name, node in zip(names, outputs, strict=True):
         if node.type is None:
             raise RelayqError(f"Output {name!r} is a sequence. Export the model with tensors as its outputs.")
+        if not is_plain(node.dtype):
+            raise RelayqError(
+                f"Output {name!r} is {node.dtype}, which a module cannot return. Export the model without it."
+            )
     return Graph(tuple(inputs), tuple(map(reader.stored, outputs)), {"output_names": names})
 
 
 class _Reader:
     def __init__(
-        self, model: onnx.ModelProto, folder: Path | None, frontend: Frontend | None, leave: Collection[str]
+        self,
+        model: onnx.ModelProto,
+        folder: Path | None,
+        frontend: Frontend | None,
+        leave: Collection[str],
+        detached: dict[str, np.ndarray],
     ) -> None:
         self.folder, self.frontend, self.leave = folder, frontend, leave
         self.opsets = {domain_of(entry.domain): entry.version for entry in model.opset_import}
         self.ir_version = max(model.ir_version, 4)  # before 4, initializers had to be inputs too
-        self.detached: dict[str, np.ndarray] = {}
+        self.detached = detached
         self.imported: dict[bytes, Graph] = {}
         self.widened: dict[Node, Node] = {}
 
@@ -116,15 +155,22 @@ class _Reader:
         if proto.op_type in self.leave:
             return self.through_host(proto, used, name)
         constant = all(node.is_const for node in used.values()) and not proto.op_type.startswith(RANDOM_OPS)
-        if schema and constant and not (rule and rule.always):
+        # The evaluator computes some ops as their latest opset defines them, whichever the model has.
+        by_own_opset = proto.op_type in CHANGED_MEANING
+        if schema and constant and not (rule and (rule.always or by_own_opset)):
             return self.fold(proto, used)
         if rule:
             sources = [used.get(each) for each in proto.input]
             attrs = attributes_of(proto, schema)
             wanted = [each in needed for each in proto.output]
             call = Call(proto.op_type, name, self.opsets.get("", 1), attrs, sources, wanted, self)
-            with suppress(Declined):
-                return _by_rule(rule, call)
+            try:
+                results = _by_rule(rule, call)
+            except Declined as declined:
+                if declined.args:  # The operands do not fit together, and would not for TVM either.
+                    raise
+            else:
+                return [b.const(value_of(x)) for x in results] if constant and by_own_opset else results
         if schema and constant:
             return self.fold(proto, used)
         if schema and (schema.has_function or schema.has_context_dependent_function):
@@ -183,13 +229,8 @@ class _Reader:
             model, inputs = self.model_of(proto, wide)
         key = model.SerializeToString()
         if key not in self.imported:
-            self.imported[key] = self.frontend(model)
+            self.imported[key] = self.import_checked(model, name)
         graph = self.imported[key].rewrite(lambda old, new: inputs[old.name] if old.op == "input" else new)
-        if any(node.type is None for node in graph.outputs):
-            raise RelayqError(
-                f"The shape that node {name!r} ({proto.op_type}) returns depends on the data, and relayq "
-                "compiles fixed shapes. Cut the model before it with onnx.utils.extract_model."
-            )
         assert len(declared) == len(graph.outputs), "TVM's frontend gives another number of results"
         results = []
         for node, wanted in zip(graph.outputs, declared, strict=True):
@@ -198,6 +239,38 @@ class _Reader:
             )
             results.append(b.cast(b.reshape(node, wanted.shape), wanted.dtype) if wanted else node)
         return _in_place(proto, results)
+
+    def import_checked(self, model: onnx.ModelProto, name: str) -> Graph:
+        assert self.frontend
+        op = model.graph.node[0].op_type
+
+        def refusal(reason: object) -> RelayqError:
+            return RelayqError(
+                f"Node {name!r} ({op}) is not supported: {reason}. Export the model without it."
+            )
+
+        if op.startswith(RANDOM_OPS) or op == "Dropout":
+            raise refusal(
+                "it draws random numbers, and a compiled module would draw the same ones at each call"
+            )
+        if odd := [dtype for dtype in element_types(model.graph) if not is_plain(dtype)]:
+            raise refusal(f"relayq has no arithmetic on {odd[0]}")
+        try:
+            graph = self.frontend.lift_onnx(model)
+            if any(node.type is None for node in graph.outputs):
+                raise RelayqError(
+                    f"The shape that node {name!r} ({op}) returns depends on the data, and relayq "
+                    "compiles fixed shapes. Cut the model before it with onnx.utils.extract_model."
+                )
+            if not any("model" in node.attrs for node in graph.nodes):  # unless it is still the ONNX node
+                check_import(model, graph, self.frontend.lift_onnx, self.frontend.compile_opaque)
+        except RelayqError:
+            raise
+        except Mismatch as mismatch:
+            raise refusal(mismatch) from None
+        except Exception as error:  # The frontends and their compilers raise all kinds.
+            raise refusal("relayq has no rule for it, and TVM cannot compile it") from error
+        return graph
 
     def apply(self, op: str, *inputs: Node, **attrs: Any) -> Node:
         """The result of a further ONNX op, for rules that are written in terms of others."""

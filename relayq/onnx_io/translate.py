@@ -1,31 +1,41 @@
 """From primitives to nodes that are ONNX ops."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from relayq.graph import Graph, Node, TensorType, Window
+from relayq.graph import Graph, Node, TensorType
 from relayq.graph import build as b
 from relayq.graph.build import Value
 from relayq.graph.ops import value_of
 from relayq.onnx_io.call import element_type
+from relayq.onnx_io.idioms import idiom_ending_in
+from relayq.onnx_io.patterns import ends
+from relayq.onnx_io.rules.indexing import SCATTER_KINDS
 
-OPSET = 19  # the first whose AveragePool has dilations
+OPSET = 20  # the first that has Gelu
 
 
 def to_onnx_ops(graph: Graph) -> Graph:
     """Expects `in_runtime_patterns`. No node states its result's first extent, so the batch may change."""
+    translated: dict[Node, Node] = {}
 
-    def translate(_: Node, node: Node) -> Node:
+    def translate(old: Node, node: Node) -> Node:
+        if "onnx" in node.attrs:
+            return Node(node.attrs["op"], node.inputs, node.type, node.attrs["onnx"], node.name)
         if node.op in ("input", "const", "opaque", "item"):
             return node
         if node.op != "dequantize" and all(source.is_const for source in node.inputs):
             return b.const(value_of(node))
+        if idiom := idiom_ending_in(old):
+            scale = [np.ones(old.shape[-1])] if idiom.op == "LayerNormalization" else []
+            return _op(idiom.op, old, translated[idiom.x], *scale, **idiom.attrs)
         return _RULES[node.op](node) if node.op in _RULES else _op(node.op.capitalize(), node, *node.inputs)
 
-    return graph.rewrite(translate)
+    return graph.rewrite(lambda old, node: translated.setdefault(old, translate(old, node)))
 
 
 def _op(op: str, like: Node, *inputs: Value, dtype: str = "", **attrs: Any) -> Node:
@@ -39,40 +49,70 @@ def _scalar(x: Node) -> float | None:
     return float(x.value.item()) if x.is_const and x.size == 1 else None
 
 
-def _ends(padding: Sequence[Sequence[int]]) -> list[int]:
-    return [sides[end] for end in (0, 1) for sides in padding]
-
-
-def _window(window: Window) -> dict[str, Any]:
-    return {
-        "kernel_shape": window.size,
-        "strides": window.strides,
-        "dilations": window.dilation,
-        "pads": _ends(window.padding),
-    }
-
-
-def _conv(node: Node) -> Node:
-    if "window" not in node.attrs:
-        return _op("MatMul", node, *node.inputs)
-    return _op("Conv", node, *node.inputs, group=node.attrs["groups"], **_window(node.attrs["window"]))
-
-
-def _pool(node: Node) -> Node:
-    if node.attrs["kind"] == "max":
-        return _op("MaxPool", node, *node.inputs, **_window(node.attrs["window"]))
-    return _op("AveragePool", node, *node.inputs, count_include_pad=1, **_window(node.attrs["window"]))
+def _by_channel(y: Node, x: Node, axis: int) -> bool:
+    return y.is_const and y.rank <= x.rank and y.size == x.shape[axis] == b.with_rank(y, x.rank).shape[axis]
 
 
 def _add(node: Node) -> Node:
-    """Constants that follow one another are added up, and a conv takes them as its bias."""
+    """Constants that follow one another are added up, and a conv or a norm takes them as its bias."""
     x, y = node.inputs
     if y.is_const and x.op == "Add" and x.inputs[1].is_const and x.inputs[0].op == "MatMul":
         return _op("Add", node, x.inputs[0], x.inputs[1].value + y.value)
-    if y.is_const and x.op == "Conv" and y.size == x.shape[1] == b.with_rank(y, x.rank).shape[1]:
+    if x.op in ("Conv", "LayerNormalization") and _by_channel(y, x, 1 if x.op == "Conv" else -1):
         bias = y.value.ravel() + (x.inputs[2].value if len(x.inputs) > 2 else 0)
         return replace(x, inputs=(*x.inputs[:2], b.const(bias)))
     return _op("Add", node, x, y)
+
+
+def _mul(node: Node) -> Node:
+    """Constants that follow one another are multiplied, and a norm takes them as its scale."""
+    x, y = node.inputs
+    if y.is_const and x.op == "Mul" and x.inputs[1].is_const and x.shape == node.shape:
+        x, y = x.inputs[0], b.const(x.inputs[1].value * y.value)
+    if y.is_const and x.shape == node.shape and np.allclose(y.value, 1, 0, 1e-6):
+        return x
+    if x.op == "LayerNormalization" and len(x.inputs) == 2 and _by_channel(y, x, -1):
+        return replace(x, inputs=(x.inputs[0], b.const(x.inputs[1].value * y.value.ravel())))
+    return _op("Mul", node, x, y)
+
+
+def with_integer_biases(graph: Graph) -> Graph:
+    """An 8-bit conv takes its bias in int32, on the scale of its sums."""
+
+    def rule(_: Node, node: Node) -> Node:
+        if (
+            node.op != "Conv"
+            or len(node.inputs) < 3
+            or {x.op for x in node.inputs[:2]} != {"DequantizeLinear"}
+        ):
+            return node
+        x, weights, bias = node.inputs
+        codes, own_scale = weights.inputs[0].value, np.broadcast_to(weights.inputs[1].value, bias.shape)
+        # A filter that is next to nothing beside its bias gets a coarser grid, or the bias would overflow.
+        scale = np.maximum(own_scale, np.abs(bias.value) / x.inputs[1].value / 2**30)
+        codes = np.rint(codes * (own_scale / scale).reshape(-1, *[1] * (codes.ndim - 1))).astype(codes.dtype)
+        step = scale * x.inputs[1].value
+        zeros = b.const(np.zeros(bias.shape, codes.dtype))
+        weights = _op("DequantizeLinear", weights, b.const(codes), scale, zeros, axis=0)
+        bias = _op("DequantizeLinear", bias, b.const(np.rint(bias.value / step), "int32"), step, axis=0)
+        return node.with_inputs([x, weights, bias])
+
+    return graph.rewrite(rule)
+
+
+def _compare(node: Node) -> Node:
+    above, below = (
+        _op("Cast", node, _op(op, node, *node.inputs, dtype="bool"), to=element_type("float32"))
+        for op in ("Greater", "Less")
+    )
+    return _op("Sub", node, above, below)
+
+
+def _scatter(node: Node) -> Node:
+    x, indices, updates = node.inputs
+    reduction = next(name for name, kind in SCATTER_KINDS.items() if kind == node.attrs["kind"])
+    spread = _op("Expand", updates, indices, list(updates.shape), dtype=indices.dtype)
+    return _op("ScatterElements", node, x, spread, updates, axis=1, reduction=reduction)
 
 
 def _max(node: Node) -> Node:
@@ -146,14 +186,20 @@ def _reshape(node: Node) -> Node:
 def _pad(node: Node) -> Node:
     x, fill = node.inputs
     scalar = b.const(fill.value.flat[0]) if fill.is_const else _op("Reshape", fill, fill, [])
-    return _op("Pad", node, x, _ends(node.attrs["padding"]), scalar)
+    return _op("Pad", node, x, ends(node.attrs["padding"]), scalar)
+
+
+def _same_operands(op: str, node: Node) -> Node:
+    return _op(op, node, *node.inputs)
 
 
 # Any other primitive is the ONNX op of the same name.
 _RULES: dict[str, Callable[[Node], Node]] = {
-    "conv": _conv,
-    "pool": _pool,
+    **{f"i{op.lower()}": partial(_same_operands, op) for op in ("Add", "Sub", "Mul", "Div")},
+    "icompare": _compare,
+    "scatter": _scatter,
     "add": _add,
+    "mul": _mul,
     "max": _max,
     "min": _min,
     "select": _select,

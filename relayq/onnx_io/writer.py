@@ -1,24 +1,39 @@
 """Write a graph of ONNX ops as a model. Ops that the reader has no rule for go back as they came."""
 
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import onnx
 from onnx import helper, numpy_helper, version_converter
 
 from relayq.graph import Graph, Node
 from relayq.graph import build as b
+from relayq.kernels.jit import compile_graph
 from relayq.onnx_io.call import element_type
 from relayq.onnx_io.protos import rename, static_type
-from relayq.onnx_io.reader import Frontend
-from relayq.onnx_io.translate import OPSET, to_onnx_ops
+from relayq.onnx_io.reader import Frontend, read
+from relayq.onnx_io.translate import OPSET, to_onnx_ops, with_integer_biases
 
 
-def keep_as_onnx(host: Frontend, model: onnx.ModelProto) -> Graph:
-    """A frontend for `read` that imports nothing: the node stays opaque, and holds its model.
+class KeepAsOnnx:
+    """A `Frontend` that imports nothing: the node stays opaque, and holds its model.
 
-    `host` is asked only for the types that ONNX cannot infer, as of an op from another domain.
+    The `host` runs it, and gives the types that ONNX cannot infer.
     """
+
+    def __init__(self, host: Frontend) -> None:
+        self.host = host
+
+    def lift_onnx(self, model: onnx.ModelProto) -> Graph:
+        return _kept(self.host, model)
+
+    def compile_opaque(self, node: Node) -> Callable[..., Any]:
+        run = compile_graph(read(node.attrs["model"], frontend=self.host), self.host.compile_opaque)
+        return lambda *arrays: tuple(run(*arrays))
+
+
+def _kept(host: Frontend, model: onnx.ModelProto) -> Graph:
     inputs = []
     for value in model.graph.input:
         declared = static_type(value)
@@ -27,7 +42,7 @@ def keep_as_onnx(host: Frontend, model: onnx.ModelProto) -> Graph:
     call = Node("opaque", tuple(inputs), None, {"model": model})
     types = [static_type(each) for each in model.graph.output]
     if not all(types):
-        types = [node.type for node in host(model).outputs]
+        types = [node.type for node in host.lift_onnx(model).outputs]
     results = (Node("item", (call,), each, {"index": i}) for i, each in enumerate(types))
     return Graph(tuple(inputs), tuple(results))
 
@@ -37,7 +52,7 @@ def write(graph: Graph, original: onnx.ModelProto, batch: str | None) -> onnx.Mo
 
     `batch` is a symbol for the first axis of them all.
     """
-    graph = to_onnx_ops(graph)
+    graph = with_integer_biases(to_onnx_ops(graph))
     opsets = {entry.domain: entry.version for entry in original.opset_import if entry.domain != "ai.onnx"}
     opsets[""] = max(opsets.get("", 0), OPSET)
     output_names = [value.name for value in original.graph.output]

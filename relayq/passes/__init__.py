@@ -1,1 +1,1 @@
-"""The passes, each a function from graph to graph: annotate, calibrate and realize, and what they share."""
+"""The passes, each a function from graph to graph: none of them runs a network."""

@@ -1,6 +1,12 @@
 """Shorten the arithmetic of one layer by folding its scales, shifts and clamps together.
 
 `quantize(relu(acc * s + bias + dequantize(residual)))` becomes two fused multiply-adds and a `narrow`.
+
+Merging factors, or a multiply with its add, changes a result by a few units in the last place. It is done
+unless the value decides something. Moving a shift past a factor or another shift errs by 2^-24 of that
+shift, which may be far more than the result. It is done only where that is far below a step of rounding: on
+terms that are codes or their sums, and for small shifts on the way to an 8-bit result. It is never done to a
+value that is `fragile`.
 """
 
 from __future__ import annotations
@@ -10,11 +16,16 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from relayq.graph import build as b
-from relayq.graph.node import Graph, Node
+from relayq.graph.node import Graph, Node, post_order
+from relayq.passes.sensitivity import deciding, fragile
 
 ZERO, ONE, INFINITY = (np.array(value, "float64") for value in (0, 1, np.inf))
 # Constants of more elements are not folded, unless they are a single row.
 MAX_FOLDED = 4096
+# Moving a shift of this many steps errs by 2^-12 of one.
+SMALL_SHIFT = 4096
+# The name of the placeholder for a conv's result.
+SUMS = "sums"
 
 
 @dataclass(frozen=True)
@@ -35,12 +46,15 @@ class Affine:
         return bool(np.isfinite(self.low).any() or np.isfinite(self.high).any())
 
     @property
-    def summable(self) -> bool:
-        """Only terms of known size may be reordered: a mask of -1e38 would swallow its neighbours."""
-        small = (
+    def is_of_codes(self) -> bool:
+        return all(
             term.op == "cast" and term.inputs[0].dtype in (*b.INT8_TYPES, "int32") for term, _ in self.terms
         )
-        return all(small) and not self.clamped and bool(np.abs(self.shift).max() < 2**24)
+
+    @property
+    def summable(self) -> bool:
+        """Only terms of known size may be reordered: a mask of -1e38 would swallow its neighbours."""
+        return self.is_of_codes and not self.clamped and bool(np.abs(self.shift).max() < 2**24)
 
     @property
     def arrays(self) -> list[np.ndarray]:
@@ -85,13 +99,24 @@ class Affine:
         return total
 
 
-def shorten(expression: Graph) -> Graph:
-    """Spell out quantize and dequantize, fold the constants, and contract each multiply with its add."""
-    spelled = expression.rewrite(lambda _, node: _as_gate(node) or _spell_out(node))
-    folded = _fold(_scale_factors(spelled))
+def shorten(expression: Graph, decides: bool = False, is_fragile: bool = False) -> Graph:
+    """Spell out quantize and dequantize, fold the constants, and contract each multiply with its add.
+
+    The flags say how later layers use the result. `sensitivity` explains them.
+    """
+
+    def exact_values(graph: Graph) -> set[Node]:
+        return deciding(graph, graph.outputs if decides else ())
+
+    spelled = expression.rewrite(lambda _, node: _spell_out(node))
+    exact = exact_values(spelled)
+    gated = spelled.rewrite(lambda old, node: node if old in exact else _as_gate(node) or node)
+    scaled = _scale_factors(gated, exact_values(gated))
+    folded = _fold(scaled, exact_values(scaled), fragile(scaled, scaled.outputs if is_fragile else ()))
+    exact = exact_values(folded)
 
     def contract(old: Node, node: Node) -> Node:
-        if node.op == "add":
+        if node.op == "add" and old not in exact:
             for product, other in ((0, 1), (1, 0)):
                 if node.inputs[product].op == "mul" and folded.uses[old.inputs[product]] == 1:
                     return b.elementwise("fma", *node.inputs[product].inputs, node.inputs[other])
@@ -107,8 +132,18 @@ def _spell_out(node: Node) -> Node:
     if node.op == "dequantize":
         values = b.cast(x, "float32")
         return b.mul(b.add(values, -zero.value) if zero.is_const else b.sub(values, zero), scale)
-    steps = b.add(b.mul(x, 1 / scale.value.astype("float64") if scale.is_const else b.div(1.0, scale)), zero)
+    if node.attrs.get("imported") and not _follows_sums(x):
+        # Codes that are only added, averaged or rescaled often land halfway, so ties must go as ONNX says.
+        steps = b.add(b.elementwise("round", b.div(x, scale)), zero)
+    else:
+        steps = b.add(
+            b.mul(x, 1 / scale.value.astype("float64") if scale.is_const else b.div(1.0, scale)), zero
+        )
     return b.narrow(b.minimum(b.maximum(steps, node.attrs["low"]), node.attrs["high"]), node.dtype)
+
+
+def _follows_sums(x: Node) -> bool:
+    return any(node.op == "input" and node.name == SUMS for node in post_order([x]))
 
 
 def _as_gate(node: Node) -> Node | None:
@@ -125,11 +160,11 @@ def _as_gate(node: Node) -> Node | None:
     return None
 
 
-def _scale_factors(expression: Graph) -> Graph:
+def _scale_factors(expression: Graph, exact: set[Node]) -> Graph:
     """`(x * y) * c` is `(x * c) * y`, which saves a multiply if `x` has constants for `c` to fold into."""
 
     def rule(old: Node, node: Node) -> Node:
-        if node.op != "mul" or not _is_foldable(node.inputs[1]):
+        if node.op != "mul" or not _is_foldable(node.inputs[1]) or old in exact:
             return node
         product, constant = node.inputs
         if product.op != "mul" or product.inputs[1].is_const or expression.uses[old.inputs[0]] > 1:
@@ -164,7 +199,18 @@ def _is_foldable(node: Node) -> bool:
     return node.is_const and node.size <= max((MAX_FOLDED, *node.shape[-1:]))
 
 
-def _fold(expression: Graph) -> Graph:
+def _fold(expression: Graph, exact: set[Node], delicate: set[Node]) -> Graph:
+    ends_in_codes = expression.outputs[0].op == "narrow"
+
+    def may_extend(before: Affine, after: Affine, node: Node) -> bool:
+        if node.op in ("max", "min"):
+            return True
+        if node in exact or (node in delicate and (before.shift.any() or before.clamped)):
+            return False
+        if not before.shift.any() or after.is_of_codes:
+            return True
+        return ends_in_codes and max(np.abs(before.shift).max(), np.abs(after.shift).max()) < SMALL_SHIFT
+
     forms: dict[Node, Affine] = {}
     for node in expression.nodes:
         inputs = [forms[source] for source in node.inputs]
@@ -173,8 +219,9 @@ def _fold(expression: Graph) -> Graph:
             constant = node.inputs[1].value.astype("float64")
             with np.errstate(all="ignore"):
                 form = inputs[0].apply(node.op, constant)
-                form = form or Affine.of(inputs[0].node()).apply(node.op, constant)
-        elif node.op == "add" and inputs[0].summable and inputs[1].summable:
+                if not (form and may_extend(inputs[0], form, node)):
+                    form = Affine.of(inputs[0].node()).apply(node.op, constant)
+        elif node.op == "add" and node not in delicate and inputs[0].summable and inputs[1].summable:
             left, right = inputs
             form = replace(left, terms=left.terms + right.terms, shift=left.shift + right.shift)
         elif node.op == "narrow":

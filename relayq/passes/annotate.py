@@ -1,6 +1,5 @@
 """Choose the layers that run in 8 bits, and mark the tensors that are stored in 8 bits for them."""
 
-import math
 from dataclasses import replace
 
 import numpy as np
@@ -8,15 +7,11 @@ import numpy as np
 from relayq.config import QConfig
 from relayq.graph import build as b
 from relayq.graph.node import Graph, LayerInfo, Node
-from relayq.graph.ops import Kind, kind
 from relayq.graph.recurrent import Operands
-from relayq.passes.attention import is_softmax_sum
-from relayq.passes.groups import find_groups
 from relayq.passes.layer_table import by_index, by_name, layer_table, number_layers
+from relayq.passes.marks import mark_tensors
 from relayq.passes.simplify import simplify, without
 
-# Tensors with fewer values a sample stay float unless an 8-bit layer reads them: rounding would save nothing.
-TINY = 4096
 # Longer sums of 8-bit products could overflow int32.
 MAX_DEPTH = 2**31 // (255 * 128)
 
@@ -63,7 +58,8 @@ def _is_enabled(info: LayerInfo, config: QConfig) -> bool:
 def _is_imported(graph: Graph) -> bool:
     """Whether the model rounds its own activations, or takes them as codes."""
     return any(
-        node.op == "quantize" or (node.op == "conv" and _multiplies_codes(node)) for node in graph.nodes
+        node.op == "quantize" or (node.op == "conv" and (node.dtype == "int32" or _multiplies_codes(node)))
+        for node in graph.nodes
     )
 
 
@@ -107,100 +103,3 @@ def _obstacle(node: Node, imported: bool) -> str:
     if node.attrs["window"].taps * weights.shape[-1] > MAX_DEPTH:
         return f"it sums over {MAX_DEPTH} products, which could overflow int32"
     return ""
-
-
-def is_quantized(node: Node) -> bool:
-    """Whether this is a conv that is to run in 8 bits and does not yet."""
-    return node.op == "conv" and node.dtype == "float32" and bool(node.info and node.info.precision == "int8")
-
-
-def mark_tensors(graph: Graph) -> Graph:
-    """Put a `mark` on each input of an 8-bit layer (`required`), and on the other large tensors between them.
-
-    A tensor is stored once, so its other readers take the 8-bit copy too. Those that must not see rounded
-    values read the original: outputs, float layers, and the readers of a normalized residual stream.
-    """
-    groups, _ = find_groups(graph)
-    required = {node.inputs[0] for node in graph.nodes if is_quantized(node)}
-    exact = _needed_exactly(graph)
-    normalized = {
-        node
-        for group in groups.values()
-        if group.head and group.head.op == "reduce"
-        for node in group.members
-    }
-
-    def is_worth_rounding(node: Node) -> bool:
-        is_stored = node in groups and kind(node) is not Kind.VIEW and node.dtype == "float32"
-        if not is_stored or _is_tiny(node) or node in exact:
-            return False
-        if node.op == "gather" and not node.info:  # as in a resize: it only moves what is marked already
-            return False
-        return normalized.isdisjoint((node, *graph.users[node])) and not _moves_into(node, required, graph)
-
-    marked = required | set(filter(is_worth_rounding, _between_quantized(graph)))
-    # The marks of these are for the 8-bit layers alone.
-    private = normalized | set(graph.inputs) | set(filter(_is_tiny, required))
-    copies: dict[Node, Node] = {}
-    marks: dict[Node, Node] = {}
-
-    def read(user: Node, position: int) -> Node:
-        source = user.inputs[position]
-        if is_quantized(user):
-            if position == 1 and not source.is_const:
-                return b.identity("mark", copies[source], required=True, weights=True)
-            return marks[source] if position == 0 else copies[source]
-        if source in marks and is_softmax_sum(user):
-            return marks[source]
-        shares = source in marks and source not in private and not _reads_exactly(user, exact)
-        return marks[source] if shares and user not in normalized else copies[source]
-
-    for node in graph.nodes:
-        copies[node] = node.with_inputs(read(node, position) for position in range(len(node.inputs)))
-        if node in marked:
-            marks[node] = b.identity("mark", copies[node], required=node in required)
-    return graph.with_outputs(copies[node] for node in graph.outputs)
-
-
-def _is_tiny(node: Node) -> bool:
-    return math.prod(node.shape[1:]) < TINY
-
-
-def _moves(node: Node) -> bool:
-    """Whether each result is one of the input's values."""
-    return kind(node) is Kind.VIEW or node.op in ("pad", "concat") or node.attrs.get("kind") in ("max", "min")
-
-
-def _reads_exactly(user: Node, exact: set[Node]) -> bool:
-    is_float_layer = kind(user) is Kind.BARRIER or (user.op == "conv" and not is_quantized(user))
-    return is_float_layer or (_moves(user) and user in exact)
-
-
-def _needed_exactly(graph: Graph) -> set[Node]:
-    """The tensors that reach an output or a float layer unchanged but for their arrangement."""
-    exact = set(graph.outputs)
-    for node in reversed(graph.nodes):
-        if _reads_exactly(node, exact):
-            exact.update(node.inputs)
-    return exact
-
-
-def _between_quantized(graph: Graph) -> set[Node]:
-    after: set[Node] = set()
-    before: set[Node] = set()
-    for node in graph.nodes:
-        if is_quantized(node) or after.intersection(node.inputs):
-            after.add(node)
-    for node in reversed(graph.nodes):
-        if is_quantized(node) or node in before:
-            before.update(node.inputs)
-    return after & before
-
-
-def _moves_into(node: Node, required: set[Node], graph: Graph) -> bool:
-    """Whether the tensor is only rearranged on its way to an 8-bit layer, whose mark then covers it."""
-    while len(graph.users[node]) == 1 and _moves(graph.users[node][0]):
-        node = graph.users[node][0]
-        if node in required or any(is_quantized(user) for user in graph.users[node]):
-            return True
-    return False

@@ -1,6 +1,8 @@
 """Turn each group of primitives into one `layer` node, which a target runs as one kernel."""
 
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
@@ -9,8 +11,9 @@ from relayq.graph.layer import Core, Layer, Operand, Step
 from relayq.graph.node import Graph, Node, Window, post_order
 from relayq.graph.ops import Kind, kind, value_of
 from relayq.graph.view import View
-from relayq.passes.affine import shorten
+from relayq.passes.affine import SUMS, shorten
 from relayq.passes.groups import Group, Storage, find_groups
+from relayq.passes.sensitivity import deciding, fragile
 
 # Float constants up to this size share one input of their layer, each starting on a 64-byte line.
 SMALL_CONSTANT = 1 << 13
@@ -21,10 +24,12 @@ def fuse(graph: Graph) -> Graph:
     """Expects a simplified graph. Afterwards it holds only layers, leaves and barriers."""
     graph = graph.rewrite(lambda _, node: _prepare(node))
     groups, storage = find_groups(graph)
+    exact, delicate = deciding(graph), fragile(graph)
     fused: dict[Node, Node] = {}
     for node in graph.nodes:
         if node in groups:
-            fused[node] = _LayerBuilder(groups[node], storage, fused).build(graph)
+            shortened = partial(shorten, decides=node in exact, is_fragile=node in delicate)
+            fused[node] = _LayerBuilder(groups[node], storage, fused).build(graph, shortened)
         elif node in storage.stored:
             fused[node] = node.with_inputs(fused[source] for source in node.inputs)
     return graph.with_outputs(fused[node] for node in graph.outputs)
@@ -64,11 +69,12 @@ class _LayerBuilder:
         rows = any(node.op == "reduce" for node in group.members)
         self.shape = (group.shape if rows else group.root.shape) or (1,)
 
-    def build(self, graph: Graph) -> Node:
+    def build(self, graph: Graph, shortened: Callable[[Graph], Graph]) -> Node:
         root = self.group.root
         if kind(root) is Kind.VIEW:
             return self.copy(root, graph)
         expression, leaves = self.expression()
+        expression = shortened(expression)
         core = self.describe(self.core) if self.core else None
         table = _Table([node for node in expression.nodes if node.is_const])
         steps: dict[Node, int] = {}
@@ -101,9 +107,9 @@ class _LayerBuilder:
             elif node.is_const:
                 copies[node] = node
             else:
-                copies[node] = b.placeholder("", node.shape, node.dtype)
+                copies[node] = b.placeholder(SUMS if node.op == "conv" else "", node.shape, node.dtype)
                 leaves[copies[node]] = node
-        return shorten(Graph(tuple(leaves), (copies[self.group.root],))), leaves
+        return Graph(tuple(leaves), (copies[self.group.root],)), leaves
 
     def describe(self, node: Node) -> Core:
         located = [self.locate(source) for source in node.inputs]

@@ -8,8 +8,8 @@ from relayq.errors import RelayqError
 from relayq.graph import build as b
 from relayq.graph.node import Graph, Node
 from relayq.passes.commute import is_zero
-from relayq.passes.compress.codes import with_packed_codes
 from relayq.passes.fuse import fuse
+from relayq.passes.packed_codes import with_packed_codes
 from relayq.passes.simplify import simplify
 
 

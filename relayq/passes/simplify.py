@@ -3,6 +3,9 @@
 Afterwards constants and batch norms are folded, transposes are cancelled, equal nodes are shared, padding
 belongs to its conv, `reduce` is over the last axis only, and quantize and dequantize enclose the data
 movement between them.
+
+Every rule here keeps float results to a few units in the last place. Those that change the last place at
+all leave alone the values that are `deciding`.
 """
 
 import math
@@ -18,11 +21,13 @@ from relayq.graph.node import Graph, Node, Window, post_order
 from relayq.graph.ops import OPS, Kind, evaluate_node, kind
 from relayq.passes import commute
 from relayq.passes.attention import normalize_afterwards
+from relayq.passes.sensitivity import deciding
 from relayq.passes.transposes import cancel_transposes
 from relayq.passes.widen import widen_float16
 
 # Constants up to this size are shared by value, and larger ones if they lie in the same memory.
 SMALL_CONSTANT = 4096
+_NEUTRAL = {"add": 0, "mul": 1, "div": 1, "iadd": 0, "isub": 0, "imul": 1}
 
 
 def simplify(graph: Graph) -> Graph:
@@ -45,8 +50,10 @@ class _Sweep:
         self.uses: Counter[Node] = Counter()
         self.done: dict[Node, Node] = {}
         self.shared: dict[Hashable, Node] = {}
+        exact = deciding(graph)
 
         def visit(old: Node, node: Node) -> Node:
+            self.keeps_bits = old in exact
             result = self.simplified(node)
             self.uses[result] += graph.uses[old]
             return result
@@ -69,7 +76,9 @@ class _Sweep:
         if all(source.is_const for source in node.inputs):
             return None
         if kind(node) is Kind.ELEMENTWISE:
-            simpler = _round_trip(node) or _binary(node) or self.fold_into_conv(node)
+            simpler = _round_trip(node) or _binary(node)
+            if not self.keeps_bits:
+                simpler = simpler or _without_division(node) or self.fold_into_conv(node)
             return simpler or commute.hoist(node, self.private)
         if node.op == "reduce":
             return _reduce_by_pooling(node)
@@ -138,25 +147,37 @@ def _round_trip(node: Node) -> Node | None:
 
 
 def _binary(node: Node) -> Node | None:
-    """Constants go on the right, as an `add` or a `mul` where they can, and away if they change nothing."""
+    """Constants go on the right, as an `add` where they can, and away if they change nothing."""
     if len(node.inputs) != 2:
         return None
     x, y = node.inputs
-    if node.op == "div" and x.op == "dequantize" and x.shape == node.shape:
-        codes, scale, zero = x.inputs
-        if commute.same_value(scale, y):
-            return b.dequantize(codes, 1.0, zero)
-        if y.is_const and y.size < x.size and (y.value > 0).all():
-            return b.dequantize(codes, b.div(scale, y), zero)
+    if (
+        node.op == "div"
+        and x.op == "dequantize"
+        and x.shape == node.shape
+        and commute.same_value(x.inputs[1], y)
+    ):
+        return b.dequantize(x.inputs[0], 1.0, x.inputs[2])
     if x.is_const and node.op in ("add", "mul", "max", "min"):
         return node.with_inputs([y, x])
     if y.is_const and node.op == "sub":
         return b.add(x, -y.value)
-    if y.is_const and node.op == "div" and np.all(np.abs(y.value) > np.finfo("float32").tiny):
-        return b.mul(x, 1 / y.value)
-    if y.is_const and x.shape == node.shape and node.op in ("add", "mul"):
-        return x if np.all(y.value == {"add": 0, "mul": 1}[node.op]) else None
+    if y.is_const and x.shape == node.shape and node.op in _NEUTRAL:
+        return x if np.all(y.value == _NEUTRAL[node.op]) else None
     return None
+
+
+def _without_division(node: Node) -> Node | None:
+    """A constant divisor becomes a factor, or joins the scale of the codes that it divides."""
+    if node.op != "div" or not node.inputs[1].is_const:
+        return None
+    x, y = node.inputs
+    if x.op == "dequantize" and x.shape == node.shape and y.size < x.size and (y.value > 0).all():
+        codes, scale, zero = x.inputs
+        return b.dequantize(codes, b.div(scale, y), zero)
+    size, tiny = np.abs(y.value), np.finfo("float32").tiny
+    has_precise_inverse = np.all((size > tiny) & (size < 1 / tiny))
+    return b.mul(x, 1 / y.value) if has_precise_inverse else None
 
 
 def _reduce_by_pooling(node: Node) -> Node | None:

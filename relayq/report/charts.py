@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from relayq.passes.calibrate.findings import InputFindings
+    from relayq.quantizer.findings import InputFindings
 
 HIGHEST_DB = 60  # Above this a layer is as good as exact, and would flatten the rest of the chart.
 

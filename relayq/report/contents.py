@@ -11,13 +11,13 @@ import relayq
 from relayq.errors import RelayqError
 from relayq.files import PathLike, atomic_write, check_writable
 from relayq.graph.node import LayerInfo, int8_share
-from relayq.hosts.installed import host_name
 from relayq.report import page
+from relayq.runtime.installed import host_name
 
 if TYPE_CHECKING:
-    from relayq.hosts.library import Library
-    from relayq.passes.calibrate.findings import Findings, LayerFindings
-    from relayq.runtime import KernelTime
+    from relayq.library import Library
+    from relayq.quantizer.findings import Findings, LayerFindings
+    from relayq.runtime.timing import KernelTime
 
 VERSION = 1
 TIMING_SECONDS = 1.0
@@ -73,7 +73,17 @@ class Report:
 
     def as_json(self) -> dict[str, Any]:
         own = ("model", "host", "target", "module_bytes", "kernels_ms", "int8_share", "preprocessing")
-        measured = ("mode", "samples", "held_back", "error", "budget", "skip_conv_layers", "skip_layers")
+        measured = (
+            "mode",
+            "samples",
+            "held_back",
+            "error",
+            "changed",
+            "answers",
+            "budget",
+            "skip_conv_layers",
+            "skip_layers",
+        )
         return {
             "version": VERSION,
             **{key: getattr(self, key) for key in own},

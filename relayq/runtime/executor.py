@@ -3,6 +3,8 @@
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
+import numpy as np
+
 DEVICE_TYPES = {"cpu": 1, "cuda": 2}
 """DLPack's numbers, which both runtimes use."""
 
@@ -31,11 +33,8 @@ class Executor(Protocol):
     def outputs(self, on_gpu: bool = False) -> Any:
         """Copies of the last run's results: an array or DLPack tensor, or a tuple of them."""
 
-    def set_threads(self, affinity_mode: int, count: int, cpus: list[str]) -> None:
-        """Configure the calling thread's pool of workers."""
-
-    def zeros(self, shape: Sequence[int], dtype: str) -> Any:
-        """A new tensor on the device."""
+    def tensor(self, array: np.ndarray) -> Any:
+        """A copy on the device."""
 
     def kernel(self, symbol: str, tensors: Sequence[Any]) -> Callable[[], None]:
-        """A function that runs one of the module's kernels on tensors from `zeros`, and waits for it."""
+        """A function that runs one of the module's kernels on such tensors, and waits for it."""

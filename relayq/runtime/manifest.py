@@ -1,22 +1,20 @@
-"""What relayq records inside a compiled module, as text that can be read without loading the module.
+"""What relayq records inside a compiled module, where it can be read without loading the module.
 
-A library holds any number of manifests (one for each planned region, one from `export`); they add up.
+The ELF section `SECTION` holds any number of manifests, each JSON that ends in a zero byte: one for each
+planned region, and one from `export_library`. They add up.
 """
 
-import functools
 import json
-import mmap
-import re
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field
-from pathlib import Path
 from typing import Any
 
+from relayq import system
 from relayq.errors import RelayqError
 from relayq.runtime.executor import Port
 
-_VERSION = 1
-_STAMP = re.compile(rb"relayq-manifest-v(\d+):(\{[ -~]*\})\n")
+SECTION = "relayq_manifests"  # Assemblers take any name that starts with ".rela" for relocations.
+_VERSION = 2
 
 # The extensions that LLVM may emit for a kernel: its name for each, and the name in /proc/cpuinfo.
 _CPU_FLAGS = {
@@ -41,6 +39,7 @@ _CPU_FLAGS = {
 class Manifest:
     """`kernels` maps a symbol to its name, macs, precision and arguments, each [shape, dtype, is constant].
 
+    A kernel that looks up rows by an index that may be out of range also has `rows`, their number.
     `calls` lists [region, symbol, layer's name, layer's order] in the order they run.
     """
 
@@ -48,23 +47,30 @@ class Manifest:
     inputs: list[Any] | None = None
     kernels: dict[str, dict[str, Any]] = field(default_factory=dict)
     calls: list[Any] = field(default_factory=list)
+    device: str | None = None
 
     def text(self) -> str:
-        return f"relayq-manifest-v{_VERSION}:{json.dumps(asdict(self), separators=(',', ':'))}\n"
+        return json.dumps({"version": _VERSION, **asdict(self)}, separators=(",", ":"))
+
+    def c_source(self) -> str:
+        """A file that puts this manifest in the library that it is linked into."""
+        codes = ",".join(map(str, as_stored(self.text())))
+        return f'__attribute__((used, section("{SECTION}"))) static const char manifest[] = {{{codes}}};\n'
 
     @classmethod
-    def read(cls, content: bytes | mmap.mmap) -> "Manifest":
-        """The sum of the manifests in a library's bytes. It is empty if relayq had no part in the module."""
+    def total(cls, texts: Iterable[bytes]) -> "Manifest":
         total = cls()
-        for version, body in dict.fromkeys(_STAMP.findall(content)):
-            if int(version) != _VERSION:
-                raise RelayqError("This module was built by another version of relayq. Compile it again.")
-            total.add(cls(**json.loads(body)))
+        for text in dict.fromkeys(filter(None, texts)):
+            fields = json.loads(text)
+            if fields.pop("version", 1) > _VERSION:
+                raise RelayqError("This module was built by a later relayq. Upgrade, or compile it again.")
+            total.add(cls(**fields))
         return total
 
     def add(self, other: "Manifest") -> None:
         self.cpu_flags = sorted({*self.cpu_flags, *other.cpu_flags})
         self.inputs = self.inputs or other.inputs
+        self.device = self.device or other.device
         self.kernels.update(other.kernels)
         self.calls = sorted(self.calls + other.calls, key=lambda call: call[0])
 
@@ -84,16 +90,14 @@ class Manifest:
             )
 
 
+def as_stored(text: str) -> bytes:
+    return text.encode() + b"\0"
+
+
 def cpu_flags(llvm_features: Iterable[str]) -> list[str]:
     """What a CPU must have to run code that LLVM made with these features."""
     return sorted({_CPU_FLAGS[feature] for feature in llvm_features if feature in _CPU_FLAGS})
 
 
 def missing_flags(flags: Iterable[str]) -> list[str]:
-    return [flag for flag in flags if flag not in _flags_of_this_cpu()]
-
-
-@functools.cache
-def _flags_of_this_cpu() -> set[str]:
-    with Path("/proc/cpuinfo").open(encoding="utf-8") as lines:
-        return next((set(line.split()) for line in lines if line.startswith(("flags", "Features"))), set())
+    return [flag for flag in flags if flag not in system.cpu_flags()]

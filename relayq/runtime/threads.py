@@ -1,115 +1,108 @@
-"""How many threads a module runs on, and on which CPUs.
+"""How many threads a module runs on. `pool.c` has the threads themselves."""
 
-Left alone, TVM uses half the logical CPUs, which wastes half of a machine without hyper-threading.
-"""
-
-import contextlib
+import ctypes
 import functools
-import math
+import logging
 import numbers
 import os
-import queue
-import threading
 from collections.abc import Callable
-from concurrent.futures import Future
 from pathlib import Path
-from typing import Any, TypeVar
 
+from relayq import system
 from relayq.errors import RelayqError
 
-_PINNED, _FLOATING = -2, -3  # TVM's affinity modes: one CPU for each worker, or all CPUs for all.
+logger = logging.getLogger("relayq")
 
-T = TypeVar("T")
-Configure = Callable[[int, int, list[str]], None]
+POOL_SOURCE = Path(__file__).with_name("pool.c")
 
-_pool = threading.local()
-_main_thread = threading.main_thread().ident
-_idle: list[queue.SimpleQueue[Any]] = []
+_LAUNCH_POINTER = "__TVMBackendParallelLaunch"
+
+# Only calls shorter than this can lose more to the traffic between cores than they gain.
+_SHORT_CALL_SECONDS = 0.003
+# A pace is measured over calls that add up to this long.
+_STRETCH_SECONDS = 0.01
+_MOST_STRETCHES_BETWEEN_TRIALS = 128
 
 
 def thread_count(requested: int | None = None) -> int:
     """`requested`, or what TVM's environment variables say, or one thread for each physical core."""
     if requested is None:
         setting = os.environ.get("TVM_NUM_THREADS") or os.environ.get("OMP_NUM_THREADS", "")
-        requested = int(setting) if setting.isdecimal() and int(setting) else min(_cores(), _cpu_quota())
+        cores = system.physical_cores()
+        requested = (
+            int(setting) if setting.isdecimal() and int(setting) else min(cores, system.cpu_quota() or cores)
+        )
     if not isinstance(requested, numbers.Integral) or requested < 1:
         raise RelayqError(f"threads must be a positive integer, not {requested!r}.")
-    return min(int(requested), len(_cpus()))
+    return min(int(requested), system.logical_cpus())
 
 
-def run_on_threads(configure: Configure, count: int, job: Callable[[], T]) -> T:
-    """Run a job whose kernels use `count` threads. `configure` is TVM's "runtime.config_threadpool".
+class Pool:
+    """The pool that a loaded module's kernels run on. `use(count)` holds for the calling thread.
 
-    TVM gives each thread that runs a kernel a pool of workers, and may never free it. So any thread but
-    the main one, which might be one of thousands, hands its job to a thread that lasts.
+    A module that relayq exported has a pool in it. Any other is pointed at the one installed with relayq.
     """
-    if threading.get_ident() == _main_thread:
-        return _run_here(configure, count, job)
-    try:
-        jobs = _idle.pop()
-    except IndexError:
-        jobs = queue.SimpleQueue()
-        threading.Thread(target=_serve, args=(jobs,), name="relayq", daemon=True).start()
-    result: Future[T] = Future()
-    jobs.put((functools.partial(_run_here, configure, count, job), result))
-    return result.result()
 
-
-def _run_here(configure: Configure, count: int, job: Callable[[], T]) -> T:
-    if getattr(_pool, "count", None) != count:
-        # The pool is made with a worker for every CPU, since it can never grow. Pinning is faster, but
-        # processes that each take a few cores would all be pinned to the same ones.
-        configure(_PINNED if count >= _cores() else _FLOATING, count, list(map(str, _cpus())))
-        _pool.count = count
-    return job()
-
-
-def _serve(jobs: queue.SimpleQueue[Any]) -> None:
-    def run(job: Callable[[], Any], result: Future[Any]) -> None:
-        try:
-            finish = functools.partial(result.set_result, job())
-        except BaseException as error:
-            finish = functools.partial(result.set_exception, error)
-        _idle.append(jobs)
-        finish()
-
-    while True:
-        run(*jobs.get())
-
-
-def _forget_threads() -> None:
-    """A forked child has none of its parent's workers, and would wait for them for ever."""
-    global _main_thread
-    _main_thread = None
-    _idle.clear()
-
-
-os.register_at_fork(after_in_child=_forget_threads)
+    def __init__(self, module: Path) -> None:
+        self._library = system.LoadedLibrary(module)
+        symbols = self._library.symbols
+        self.use: Callable[[int], object] = lambda count: None
+        if hasattr(symbols, "relayq_set_threads"):
+            self.use = symbols.relayq_set_threads
+        elif hasattr(symbols, _LAUNCH_POINTER) and (pool := _installed_pool()):
+            launch = ctypes.cast(pool.relayq_launch, ctypes.c_void_p)
+            ctypes.c_void_p.in_dll(symbols, _LAUNCH_POINTER).value = launch.value
+            self.use = pool.relayq_set_threads
 
 
 @functools.cache
-def _siblings() -> list[list[int]]:
-    """The CPUs that this process may use, grouped by physical core."""
-    cores: dict[str, list[int]] = {}
-    for cpu in sorted(os.sched_getaffinity(0)):
-        topology = Path(f"/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list")
-        cores.setdefault(topology.read_text() if topology.exists() else str(cpu), []).append(cpu)
-    return list(cores.values())
+def _installed_pool() -> ctypes.PyDLL | None:
+    for library in POOL_SOURCE.parent.glob("_pool.*.so"):
+        return ctypes.PyDLL(str(library))
+    logger.warning(
+        "This module has no thread pool of its own, and relayq was installed without a C compiler. It runs "
+        "on TVM's pool, which ignores `threads` and is slow on a busy machine. Export it with relayq.build."
+    )
+    return None
 
 
-def _cores() -> int:
-    return len(_siblings())
+class ThreadChoice:
+    """Whether a model's short calls are faster on all its threads or on one.
 
+    That depends on how far apart the cores are and on what else runs, and both change. So now and then a
+    stretch of calls tries the other count, ever more rarely while it keeps losing.
+    """
 
-def _cpus() -> list[int]:
-    """One CPU of every core comes before any core's second."""
-    return [core[0] for core in _siblings()] + [cpu for core in _siblings() for cpu in core[1:]]
+    def __init__(self, threads: int) -> None:
+        self.count = self._best = self._most = threads
+        self._pace = 0.0
+        self._between_trials = self._until_trial = 2
+        self._calls, self._seconds = 0, 0.0
 
+    def record(self, seconds: float) -> None:
+        """Take in the time of a call that ran on `count` threads."""
+        self._calls += 1
+        self._seconds += seconds
+        if self._seconds < _STRETCH_SECONDS or self._most == 1:
+            return
+        pace = self._seconds / self._calls
+        self._calls, self._seconds = 0, 0.0
+        if self.count == self._best:
+            self._end_usual_stretch(pace)
+        else:
+            self._end_trial(pace)
 
-@functools.cache
-def _cpu_quota() -> int:
-    """A container may see many cores and be paid for few; workers that spin would use up its time."""
-    with contextlib.suppress(OSError, ValueError):  # No control group, or "max".
-        quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
-        return math.ceil(quota / period)
-    return _cores()
+    def _end_usual_stretch(self, pace: float) -> None:
+        self._pace = pace
+        self._until_trial -= 1
+        if self._until_trial <= 0 and self._best == 1:
+            self.count = self._most
+        elif self._until_trial <= 0 and pace < _SHORT_CALL_SECONDS:
+            self.count = 1
+
+    def _end_trial(self, pace: float) -> None:
+        if pace < self._pace:
+            self._best, self._between_trials = self.count, 2
+        else:
+            self._between_trials = min(4 * self._between_trials, _MOST_STRETCHES_BETWEEN_TRIALS)
+        self.count, self._until_trial = self._best, self._between_trials

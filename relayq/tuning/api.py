@@ -4,7 +4,8 @@ import math
 import numbers
 import tempfile
 import time
-from contextlib import AbstractContextManager, closing
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, closing, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -12,8 +13,10 @@ from relayq import hosts
 from relayq.errors import RelayqError
 from relayq.files import PathLike, check_writable
 from relayq.tuning.interrupts import interrupt_held
+from relayq.tuning.tuner import current_tuner
 
 if TYPE_CHECKING:
+    from relayq.tuning.log import Record
     from relayq.tuning.run import Tuning
 
 
@@ -52,9 +55,21 @@ def tune(
 def apply_log(log: PathLike) -> AbstractContextManager[Any]:
     """A scope in which stock `relay.build` or `tvm.compile` uses a tuning log.
 
-    It is AutoTVM's `ApplyHistoryBest` or a MetaSchedule `Database`, without the damaged and outdated records.
+    It gives AutoTVM's `ApplyHistoryBest` or a MetaSchedule `Database`, without the damaged and outdated
+    records. At its end it says how many of the log's kernels the builds in it had no use for.
     """
-    tuner = hosts.tuner()
-    from relayq.tuning.log import for_building, read
+    hosts.current()
+    from relayq.tuning.log import read
 
-    return tuner.applied(for_building(read(log)))
+    return _applied(log, read(log))
+
+
+@contextmanager
+def _applied(path: PathLike, records: Sequence["Record"]) -> Iterator[Any]:
+    from relayq.hosts.lowering import collect_kernels
+    from relayq.tuning.log import for_building, warn_of_unused
+
+    with collect_kernels() as nodes, current_tuner().applied(for_building(records)) as scope:
+        yield scope
+    if nodes:
+        warn_of_unused(path, records, {node.attrs["kernel"].description for node in nodes})

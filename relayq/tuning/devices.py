@@ -3,7 +3,6 @@
 import logging
 import os
 import re
-import signal
 import socket
 from concurrent.futures import Future
 from contextlib import closing
@@ -13,10 +12,10 @@ from typing import Any
 
 import tvm.rpc
 
-from relayq import hosts
+from relayq import hosts, system
 from relayq.errors import RelayqError
 from relayq.hosts import target as targets
-from relayq.hosts.cuda.toolkit import require_gpu
+from relayq.runtime.cuda.toolkit import require_gpu
 from relayq.runtime.manifest import missing_flags
 from relayq.runtime.threads import thread_count
 
@@ -36,11 +35,11 @@ class Devices:
     def prepare_worker(self) -> None:
         hosts.current()  # It adds CUDA.
         logging.disable(logging.INFO)  # TVM announces each library that it loads.
-        os.environ.update(TVM_NUM_THREADS=str(self.threads), TVM_BIND_THREADS="0")
+        os.environ["TVM_NUM_THREADS"] = str(self.threads)
 
     def connect(self) -> Any:
         """A session for one job. This machine's is within the worker, so that nothing listens on any port."""
-        signal.alarm(_JOB_SECONDS)  # It ends the worker even inside a kernel. `Job.measure` lifts it.
+        system.end_process_after(_JOB_SECONDS)  # `Job.measure` lifts it.
         if self.tracker is None:
             return tvm.rpc.LocalSession()
         with closing(tvm.rpc.connect_tracker(*self.tracker)) as tracker:

@@ -2,7 +2,6 @@
 
 import math
 import os
-import signal
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -12,9 +11,11 @@ from typing import Any
 
 import numpy as np
 
-from relayq import hosts
+from relayq import system
 from relayq.graph import TensorType
 from relayq.kernels import tir
+from relayq.runtime.threads import POOL_SOURCE
+from relayq.tuning.tuner import current_tuner
 
 ENTRY = "trial"
 BUILD_SECONDS = 120
@@ -54,7 +55,7 @@ class Job(ABC):
             turns += 1
             for timer, times in samples.items():
                 times += timer()
-        signal.alarm(0)
+        system.end_process_after(0)
         # Disturbances only add time, but the very least may be luck.
         return [float(np.quantile(samples[timer], 0.15)) if timer else math.inf for timer in timers]
 
@@ -104,7 +105,7 @@ class NetworkJob(Job):
         inputs = {
             name: tir.to_device(_made_up(tensor, random), device) for name, tensor in self.inputs.items()
         }
-        return [hosts.tuner().network_timer(module, device, inputs) for module in modules]
+        return [current_tuner().network_timer(module, device, inputs) for module in modules]
 
 
 def _made_up(tensor: TensorType, random: np.random.Generator) -> np.ndarray:
@@ -121,7 +122,7 @@ def check_wanted(folder: Path) -> None:
 
 
 def export(folder: Path, module: Any) -> str:
-    """As object files, which the device links: this machine may have no linker for it."""
+    """As object files and the thread pool, which the device links: this machine may have no linker for it."""
     path = folder / f"{os.urandom(8).hex()}.tar"
-    module.export_library(str(path))
+    module.export_library(str(path), addons=[str(POOL_SOURCE)])
     return str(path)

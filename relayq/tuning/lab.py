@@ -3,12 +3,11 @@
 import itertools
 import logging
 import math
-import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from relayq import hosts
+from relayq import hosts, system
 from relayq.errors import RelayqError
 from relayq.graph import Graph
 from relayq.hosts import target as targets
@@ -16,6 +15,7 @@ from relayq.tuning import jobs, log
 from relayq.tuning.devices import Devices
 from relayq.tuning.jobs import Job, KernelJob, NetworkJob
 from relayq.tuning.tasks import Point, Task
+from relayq.tuning.tuner import current_tuner
 
 logger = logging.getLogger("relayq")
 
@@ -26,8 +26,8 @@ class Lab:
     def __init__(self, graph: Graph, target: Any, devices: Devices, folder: Path) -> None:
         self.graph, self.target, self.folder = graph, target, folder
         self.devices = devices
-        self.builders = min(len(os.sched_getaffinity(0)), _MOST_BUILDERS)
-        self.workers = hosts.tuner().Workers(target, devices, self.builders, folder)
+        self.builders = min(system.logical_cpus(), _MOST_BUILDERS)
+        self.workers = current_tuner().Workers(target, devices, self.builders, folder)
         self._libraries: dict[tuple[Task, Point], Path | None] = {}
 
     def cancel(self) -> None:
@@ -36,7 +36,7 @@ class Lab:
 
     def build_network(self, records: Sequence[log.Record]) -> Path:
         """The very module that `relayq.build` makes of these records."""
-        with hosts.tuner().applied(log.for_building(records)):
+        with current_tuner().applied(log.for_building(records)):
             return Path(jobs.export(self.folder, hosts.current().build(self.graph, self.target)))
 
     def time_networks(self, libraries: Sequence[Path], seconds: float) -> list[float] | None:

@@ -11,7 +11,7 @@ import math
 import os
 import statistics
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence, Set
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -20,14 +20,12 @@ import tvm
 
 from relayq.errors import RelayqError
 from relayq.files import PathLike
-from relayq.graph import codec
 from relayq.hosts.lowering import read_kernel
 from relayq.kernels.kernel import Kernel, Knobs, Space
-from relayq.tuning.knobs import is_in_space, ordered_space
+from relayq.kernels.knobs import PREFIX, is_in_space, ordered_space
 
 logger = logging.getLogger("relayq")
 
-PREFIX = "relayq."
 TRIAL = PREFIX + "trial"
 
 _VERSION = 0.2
@@ -52,7 +50,7 @@ def make_record(kernel: Kernel, knobs: Knobs, seconds: float, target: Any, trial
     costs, error = ((seconds,), 0) if math.isfinite(seconds) else _FAILED
     entities = [(name, "ot", knobs[name]) for name in space]
     row = {
-        "input": (_target_text(target), task, [codec.dumps(kernel)], {}),
+        "input": (_target_text(target), task, [kernel.description], {}),
         "config": {"index": _config_number(knobs, space), "code_hash": None, "entity": entities},
         "result": (costs, error, 0, time.time()),
         "version": _VERSION,
@@ -152,6 +150,20 @@ def for_building(records: Iterable[Record]) -> list[Record]:
         elif _fits(record):
             fastest[record.description] = record
     return [*fastest.values(), *stock]
+
+
+def warn_of_unused(path: PathLike, records: Sequence[Record], built: Set[str]) -> None:
+    """`built` has the descriptions of the kernels that a build made."""
+    tuned = {
+        record.description for record in records if record.task != TRIAL and record.seconds < math.inf
+    } - {""}
+    applied = {record.description for record in for_building(records)} & built
+    if unused := len(tuned - applied):
+        logger.warning(
+            "%s: %d of its %d tuned kernels are not in this build. They are for another model, target or "
+            "release.",
+            *(path, unused, len(tuned)),
+        )
 
 
 def _fits(record: Record) -> bool:

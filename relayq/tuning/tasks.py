@@ -6,12 +6,12 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from relayq.errors import RelayqError
-from relayq.graph import Node, codec
+from relayq.graph import Node
 from relayq.kernels import Kernel, tir
 from relayq.kernels.kernel import Knobs
+from relayq.kernels.knobs import is_in_space, is_tunable
 from relayq.tuning import log
 from relayq.tuning.jobs import ENTRY
-from relayq.tuning.knobs import is_in_space, is_tunable
 from relayq.tuning.trial import Trial, size_in_bytes
 
 Point = tuple[int, ...]
@@ -72,13 +72,17 @@ class Task:
 
 def find_tasks(nodes: Iterable[Node], records: Sequence[log.Record]) -> list[Task]:
     """The tasks for a network's kernel nodes, each as far on as the records leave it."""
-    callers: dict[Kernel, list[Node]] = defaultdict(list)
+    callers: dict[str, list[Node]] = defaultdict(list)
     weights: set[Node] = set()
     for node in nodes:
-        callers[node.attrs["kernel"]].append(node)
+        callers[node.attrs["kernel"].description].append(node)
         weights.update(source for source in node.inputs if source.is_const)
     network_bytes = sum(size_in_bytes(node.tensor) for node in weights)
-    tasks = {codec.dumps(k): Task(callers[k], network_bytes) for k in callers if is_tunable(k)}
+    tasks = {
+        description: Task(calls, network_bytes)
+        for description, calls in callers.items()
+        if is_tunable(calls[0].attrs["kernel"])
+    }
     for record in records:
         task = tasks.get(record.description)
         if task and record.task != log.TRIAL:

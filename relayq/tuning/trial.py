@@ -76,10 +76,11 @@ class Trial:
 
     def __init__(self, node: Node, network_bytes: int) -> None:
         timed: Kernel = node.attrs["kernel"]
-        self.constants = [x.value if x.is_const else None for x in node.inputs]
-        strides = tuple(math.ceil(x.size / _ALIGNMENT) * _ALIGNMENT * x.is_const for x in node.inputs)
+        operands = node.inputs[: len(timed.layer.inputs)]
+        self.constants = [x.value if x.is_const else None for x in operands]
+        strides = tuple(math.ceil(x.size / _ALIGNMENT) * _ALIGNMENT * x.is_const for x in operands)
         own_bytes = sum(
-            x.value.itemsize * stride for x, stride in zip(node.inputs, strides, strict=True) if stride
+            x.value.itemsize * stride for x, stride in zip(operands, strides, strict=True) if stride
         )
         copies = min(network_bytes, _MOST_BYTES) // own_bytes if own_bytes else 1
         self.calls = max(min(copies, _MOST_WORK // work(timed), _MOST_COPIES), 1)

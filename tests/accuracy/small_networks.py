@@ -12,8 +12,8 @@ from relayq.graph.node import Graph, LayerInfo, Window
 from relayq.graph.ops import evaluate
 from relayq.numerics import relative_error
 from relayq.passes.annotate import annotate
-from relayq.passes.calibrate import calibrate
 from relayq.passes.layer_table import layer_table
+from relayq.quantizer.calibrate import calibrate
 
 CHANNELS = 16
 SHAPE = (1, 8, 8, CHANNELS)

@@ -255,6 +255,6 @@ def test_memory_does_not_grow_with_the_dataset():
     [(DATA[:, 1:], "has shape"), (np.broadcast_to(DATA[0], (MAX_BATCHES + 1, *DATA.shape[1:])), "limit")],
 )
 def test_unusable_data_is_refused_before_anything_is_compiled(monkeypatch, dataset, message):
-    monkeypatch.delattr("relayq.passes.calibrate.probe.compile_graph")
+    monkeypatch.delattr("relayq.quantizer.calibrate.probe.compile_graph")
     with pytest.raises(RelayqError, match=message):
         quantized(plain(), dataset)

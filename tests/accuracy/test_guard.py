@@ -22,9 +22,9 @@ from relayq.errors import RelayqError
 from relayq.graph import codec
 from relayq.kernels import plan
 from relayq.numerics import relative_error
-from relayq.passes.calibrate import pieces
-from relayq.passes.calibrate.guard import output_error
-from relayq.passes.calibrate.search import apportion, cheapest
+from relayq.quantizer.calibrate import pieces
+from relayq.quantizer.calibrate.judging import part_error
+from relayq.quantizer.calibrate.search import apportion, cheapest
 
 DATA = images(32)
 
@@ -112,11 +112,10 @@ def test_the_search_needs_few_trials_on_two_hundred_layers():
 
 
 @pytest.mark.hostless
-def test_output_error_takes_the_worst_output_and_ignores_a_common_offset():
-    exact = [np.float32([3, 5, -np.inf]), np.float32([-100, 100]), np.array([1, 2])]
-    rounded = [np.float32([3.1, 5.1, -np.inf]), np.float32([-101, 101]), np.array([1, 3])]
-    assert output_error([exact], [rounded]) == pytest.approx(0.1, rel=1e-4)
-    assert output_error([exact[2:]], [rounded[2:]]) == 0.5
+def test_an_error_is_relative_to_the_spread_and_integers_count_by_share():
+    exact = np.float32([1012, 1014, 1012, 1014, -np.inf])
+    assert part_error(exact, exact + np.float32(0.125)) == pytest.approx(0.125)
+    assert part_error(np.array([1, 2]), np.array([1, 3])) == 0.5
 
 
 def test_findings_describe_each_layer():

@@ -19,9 +19,9 @@ from relayq.errors import RelayqError
 from relayq.graph import Window
 from relayq.graph import build as b
 from relayq.graph.ops import evaluate
-from relayq.hosts.library import Library
 from relayq.kernels import plan
 from relayq.kernels.cuda.machine import machine_for
+from relayq.library import Library
 
 only_emulated = pytest.mark.skipif(
     not emulator.is_active(), reason="needs the emulator, and this GPU is real"

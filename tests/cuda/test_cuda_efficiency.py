@@ -6,8 +6,8 @@ from gpus import counted, machine_code, main_loop, only_emulated, planned, spill
 from graphs import graph_of, random_inputs
 from resnet_layers import LAYERS, resnet_layer
 
-from relayq.hosts.library import Library
 from relayq.kernels import tir
+from relayq.library import Library
 
 pytestmark = [pytest.mark.cuda, pytest.mark.slow]
 

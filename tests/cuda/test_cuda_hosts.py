@@ -18,10 +18,10 @@ from graphs import conv, graph_of
 import relayq
 from relayq.errors import RelayqError
 from relayq.graph import build as b
-from relayq.hosts import installed
-from relayq.hosts.cuda import loader, native, toolkit
-from relayq.hosts.library import Library
 from relayq.kernels import tir
+from relayq.library import Library
+from relayq.runtime import installed
+from relayq.runtime.cuda import loader, native, toolkit
 
 pytestmark = pytest.mark.cuda
 

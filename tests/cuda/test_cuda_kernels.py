@@ -71,7 +71,7 @@ def test_strided_first_layers_slide_over_patches(seed):
     sums = conv(rng, x, int(rng.choice([6, 16, 40])), (size, size), strides=(stride, stride), padding=padding)
     graph = graph_of(requantized(rng, sums))
     kernel = check_with_random_knobs(rng, graph, arch=(75, 80)[seed % 2])
-    assert [each.name for each in planned(graph, 75)] == ["cuda.map", "cuda.conv2d_nchw"]
+    assert [each.name for each in planned(graph, 75)] == ["cuda.clear_flag", "cuda.map", "cuda.conv2d_nchw"]
     assert max(kernel.layer.core.window.strides) == 1
 
 

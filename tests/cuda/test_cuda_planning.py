@@ -51,9 +51,9 @@ def test_kernel_of_a_dense_layer(rows, arch, name):
 @pytest.mark.parametrize("arch", [75, 80])
 def test_one_launch_a_layer_and_one_layout_between_them(arch):
     kernels = planned(mobile_block(np.random.default_rng(0)), arch)
-    expected = ["map", "conv2d_nchw", "conv2d_nchwc_dp4a", "depthwise", "conv2d_nchwc_dp4a"]
+    expected = ["clear_flag", "map", "conv2d_nchw", "conv2d_nchwc_dp4a", "depthwise", "conv2d_nchwc_dp4a"]
     assert [kernel.name for kernel in kernels] == [f"cuda.{name}" for name in expected]
-    assert [kernels[i].layer.result.shape for i in (2, 3)] == [(1, 9, 10, 10, 8)] * 2
+    assert [kernels[i].layer.result.shape for i in (3, 4)] == [(1, 9, 10, 10, 8)] * 2
 
 
 @pytest.mark.parametrize(
@@ -77,7 +77,7 @@ def test_the_layout_follows_the_channels_and_their_reader(channels, stride, arch
 def test_a_float_first_layer_reads_its_nchw_input_in_place():
     rng = np.random.default_rng(0)
     first = conv(rng, c.channels_last(b.placeholder("x", (1, 3, 9, 9))), 16, (3, 3))
-    assert names(graph_of(requantized(rng, first)), 75) == ["conv2d_float"]
+    assert names(graph_of(requantized(rng, first)), 75) == ["clear_flag", "conv2d_float"]
 
 
 def test_a_tensor_that_is_read_across_its_planes_stays_channel_last():

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from gpus import counted, only_emulated
 
-from relayq.hosts.cuda.toolkit import call_driver, compile_kernels
+from relayq.runtime.cuda.toolkit import call_driver, compile_kernels
 
 pytestmark = [pytest.mark.cuda, pytest.mark.hostless, only_emulated]
 

@@ -26,6 +26,7 @@ struct CUgraph_st {
 struct CUgraphExec_st : CUgraph_st {};
 struct CUstream_st {
   std::unique_ptr<CUgraph_st> capture;
+  bool is_strict = false;
 };
 struct CUevent_st {
   std::chrono::steady_clock::time_point time;
@@ -37,7 +38,8 @@ constexpr size_t kMemoryBytes = 16ull << 30;
 constexpr int kMaxDynamicShared = 99 << 10;  // The least of any GPU from sm_80 on.
 
 std::mutex device_mutex;
-thread_local int open_captures = 0;
+thread_local int open_captures = 0;  // Those in a mode that forbids allocating.
+thread_local CUcontext current_context = nullptr;
 char last_fault[1024] = "no error";
 
 // Runs `body` with the device to itself, and turns a fault into an error code.
@@ -154,14 +156,17 @@ extern "C" {
 
 CUresult cuInit(unsigned) { return CUDA_SUCCESS; }
 CUresult cuDevicePrimaryCtxRetain(CUcontext* context, CUdevice) { return Answer<CUresult>(context, nullptr); }
-CUresult cuCtxSetCurrent(CUcontext) { return CUDA_SUCCESS; }
+CUresult cuCtxSetCurrent(CUcontext context) { return Answer<CUresult>(&current_context, context); }
+CUresult cuCtxGetCurrent(CUcontext* context) { return Answer<CUresult>(context, current_context); }
 CUresult cuDeviceGetName(char* name, int capacity, CUdevice) {
   std::snprintf(name, capacity, "CPU emulator");
   return CUDA_SUCCESS;
 }
 cudaError_t cudaGetDeviceCount(int* count) { return Answer(count, 1); }
 cudaError_t cudaGetDevice(int* device) { return Answer(device, 0); }
-cudaError_t cudaSetDevice(int device) { return device ? cudaErrorInvalidDevice : cudaSuccess; }
+cudaError_t cudaSetDevice(int device) {
+  return device ? cudaErrorInvalidDevice : cudaError_t(cuCtxSetCurrent(nullptr));
+}
 cudaError_t cudaMemGetInfo(size_t* free, size_t* total) { return Answer(free, *total = kMemoryBytes); }
 cudaError_t cudaGetDeviceProperties(cudaDeviceProp* properties, int) {
   return Answer(properties, cudaDeviceProp{.totalGlobalMem = kMemoryBytes});
@@ -287,18 +292,18 @@ cudaError_t cudaEventElapsedTime(float* milliseconds, cudaEvent_t start, cudaEve
 
 CUresult cuStreamCreate(CUstream* stream, unsigned) { return CUresult(cudaStreamCreate(stream)); }
 CUresult cuStreamDestroy(CUstream stream) { return CUresult(Destroy(stream)); }
-CUresult cuStreamBeginCapture(CUstream stream, CUstreamCaptureMode) {
+CUresult cuStreamBeginCapture(CUstream stream, CUstreamCaptureMode mode) {
   return Guarded<CUresult>([&] {
     if (!IsCreated(stream) || stream->capture) throw Fault("this stream cannot be captured");
     stream->capture = std::make_unique<CUgraph_st>();
-    ++open_captures;
+    open_captures += stream->is_strict = mode != CU_STREAM_CAPTURE_MODE_RELAXED;
   });
 }
 CUresult cuStreamEndCapture(CUstream stream, CUgraph* graph) {
   return Guarded<CUresult>([&] {
     if (!IsCapturing(stream)) throw Fault("this stream is not being captured");
     *graph = stream->capture.release();
-    --open_captures;
+    open_captures -= stream->is_strict;
   });
 }
 CUresult cuGraphInstantiateWithFlags(CUgraphExec* executable, CUgraph graph, unsigned long long) {

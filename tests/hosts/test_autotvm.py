@@ -53,9 +53,9 @@ def record(task):
 def knobs_used(monkeypatch):
     used, emit = [], Kernel.emit
 
-    def spy(kernel, inputs, knobs=None):
+    def spy(kernel, inputs, knobs=None, *more):
         used.append(knobs)
-        return emit(kernel, inputs, knobs)
+        return emit(kernel, inputs, knobs, *more)
 
     monkeypatch.setattr(Kernel, "emit", spy)
     return used

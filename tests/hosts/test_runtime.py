@@ -1,6 +1,7 @@
 """`relayq.load`, on modules exported by relayq and by stock TVM."""
 
 import functools
+import lzma
 import os
 import platform
 import shutil
@@ -17,10 +18,11 @@ import stock
 from stock import RELAY, op
 
 import relayq
-from relayq import RelayqError, hosts
+from relayq import RelayqError, hosts, system
 from relayq.graph.ops import evaluate
-from relayq.runtime import manifest, threads
+from relayq.runtime import threads
 
+RELEASED = Path(__file__).parents[1] / "released" / "0.1.0"
 DRAW = stock.Weights(4)
 A, B = DRAW.normal(2, 16), DRAW.normal(2, 4)
 
@@ -151,7 +153,7 @@ def test_a_stock_export_loads_and_is_refused_by_a_lesser_cpu(opt_level, tmp_path
     assert_right(model(A, B))
     with pytest.raises(RelayqError, match="shape"):
         model(B, B)
-    monkeypatch.setattr(manifest, "_flags_of_this_cpu", lambda: {"ssse3", "popcnt", "sse4_1"})
+    monkeypatch.setattr(system, "cpu_flags", lambda: {"ssse3", "popcnt", "sse4_1"})
     with pytest.raises(RelayqError, match="a CPU with sse4_2, which this CPU lacks"):
         relayq.load(tmp_path / "stock.so")
 
@@ -172,8 +174,7 @@ def test_a_module_that_relayq_had_no_part_in_replaces_one_already_loaded(path, t
 
 def test_files_that_are_not_modules(path, tmp_path):
     whole = path.read_bytes()
-    symbols = [b"__tvm_dev_mblob\0", b"__tvm_ffi__library_bin\0"]
-    other_host = whole.replace(symbols[not RELAY], b"x" * len(symbols[not RELAY])) + symbols[RELAY]
+    other_host = lzma.decompress((RELEASED / ("relax" if RELAY else "relay") / "cpu.so.xz").read_bytes())
     contents = {"not a shared library": b"", "truncated": whole[: len(whole) // 2], "pip install": other_host}
     contents["another kind of CPU"] = whole[:18] + bytes([whole[18] ^ 1]) + whole[19:]
     for message, content in contents.items():
@@ -193,8 +194,8 @@ def test_a_failed_export_leaves_the_old_module(library, path):
 
 
 def test_the_number_of_threads(monkeypatch):
-    monkeypatch.setattr(threads, "_siblings", lambda: [[0, 4], [1, 5], [2, 6], [3, 7]])
-    monkeypatch.setattr(threads, "_cpu_quota", lambda: 100)
+    for name, count in {"physical_cores": 4, "logical_cpus": 8, "cpu_quota": 100}.items():
+        monkeypatch.setattr(system, name, lambda count=count: count)
     for variable in ("TVM_NUM_THREADS", "OMP_NUM_THREADS"):
         monkeypatch.delenv(variable, raising=False)
     assert threads.thread_count() == 4

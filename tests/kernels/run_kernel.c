@@ -20,6 +20,8 @@ static int launch(FTVMParallelLambda task, void* closure, int count) {
   return 0;
 }
 
+void TVMAPISetLastError(const char* message) { fputs(message, stderr); }
+
 static void* borrow(int device, int id, uint64_t size, int code, int bits) {
   return aligned_alloc(64, size + 64 - size % 64);
 }

@@ -27,7 +27,9 @@ def runner(tmp_path_factory):
         (pytest.fail if os.environ.get("CI") else pytest.skip)(f"the Arm tests need {COMPILER} and {QEMU}")
     path, root = tmp_path_factory.mktemp("arm") / "run_kernel", Path(tvm.__file__).parent
     headers = [f"-I{root / folder}" for folder in ("include", "3rdparty/dlpack/include")]
-    subprocess.run([COMPILER, *headers, Path(__file__).with_name("run_kernel.c"), "-o", path], check=True)
+    subprocess.run(
+        [COMPILER, *headers, Path(__file__).with_name("run_kernel.c"), "-rdynamic", "-o", path], check=True
+    )
     return path
 
 

@@ -7,7 +7,7 @@ from onnx_models import Net, random_feeds, run_onnxruntime
 
 from relayq.errors import RelayqError
 from relayq.graph.ops import evaluate
-from relayq.onnx_io import read
+from relayq.onnx_io.reader import read
 from relayq.passes.layer_table import layer_table
 
 pytestmark = pytest.mark.hostless

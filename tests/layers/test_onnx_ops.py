@@ -6,7 +6,7 @@ from onnx import TensorProto, helper
 from onnx_models import Net, operator_cases, random_feeds, run_onnxruntime
 
 from relayq.graph.ops import evaluate
-from relayq.onnx_io import read
+from relayq.onnx_io.reader import read
 
 pytestmark = pytest.mark.hostless
 

@@ -46,6 +46,7 @@ def of_kind(kind):
 def rows():
     """The ops of the table that a row stands for, what they run, and an example to plan."""
     matrix, indices = b.placeholder("x", (1, 64, 32), "uint8"), b.placeholder("indices", (8,), "int64")
+    indices_3d = b.placeholder("places", (1, 64, 1), "int64")
     packing, zeros = Packing(4, 64, 64, 64), np.zeros((64, 64))
     arrays = packing.pack_codes(zeros), packing.pack_scales(zeros[:, :1])
     packed = Packed(packing, tuple(b.const(array[None]) for array in arrays))
@@ -76,6 +77,7 @@ def rows():
         (["pool"], "max, average, global and adaptive pools", b.pool("max", image(), Window.of([2, 2]))),
         (["reduce"], "softmax, layer norm and other reductions", compose.softmax(image("float32"))),
         (["gather"], "embedding, resize, reflected padding", b.gather(image(), indices, 1)),
+        (["scatter"], "ONNX's scatters", b.scatter(matrix, indices_3d, matrix)),
         (["concat"], "concatenation", b.concat([image(), image()], -1)),
         (["pad"], "constant padding that no conv absorbs", b.pad(image(), [(0, 0), (1, 1), (1, 1), (0, 0)])),
         (

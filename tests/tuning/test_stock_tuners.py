@@ -60,8 +60,7 @@ def test_the_four_tuners(options, tmp_path, monkeypatch):
         assert set(tune(each, trials, options, path)) <= {0, 1}
     assert len(set(map(len, learner.cost_model.feature_cache.get("itervar").values()))) == 1
     check_that_a_build_uses(path, "cpu", monkeypatch)
-    servers = psutil.Process(options["runner"]._servers._proc.pid)
-    assert tunable.addresses([servers]) == {"127.0.0.1"}
+    assert not tunable.addresses([psutil.Process(), *psutil.Process().children(recursive=True)])
 
 
 @pytest.mark.cuda
@@ -74,15 +73,6 @@ def test_cuda_tasks_of_relayq_and_of_tvm(options, tmp_path, monkeypatch):
     task = costliest_task(stock.module([x], stock.Weights().conv(x, 4, 4, size=1)), "cuda")
     assert not task.name.startswith("relayq")
     assert tune(grid(task), 1, options, tmp_path / "stock.log") == [0]
-
-
-def test_the_servers_end_with_their_parent():
-    from relayq.hosts.relay.local import LocalRunner
-
-    runner = LocalRunner(timeout=120)
-    runner.set_task(costliest_task(network(), "cpu"))
-    runner._servers._writer.close()  # All that they see of a parent that was killed.
-    assert not tunable.survivors([psutil.Process(runner._servers._proc.pid)])
 
 
 def test_stock_autotvm_reads_what_relayq_writes(tmp_path, monkeypatch):

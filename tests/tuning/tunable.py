@@ -51,8 +51,8 @@ def knobs_used(monkeypatch):
     """The knobs of each kernel that is generated in the block with any."""
     used, emit = {}, Kernel.emit
 
-    def spy(kernel, inputs, knobs=None):
-        result = emit(kernel, inputs, knobs)
+    def spy(kernel, inputs, knobs=None, *more):
+        result = emit(kernel, inputs, knobs, *more)
         if knobs:
             used[kernel] = dict(knobs)
         return result

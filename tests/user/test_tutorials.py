@@ -70,7 +70,7 @@ def where_to_tune(request):
     from tvm.rpc import Server
     from tvm.rpc.tracker import Tracker
 
-    from relayq.hosts.cuda.loader import plugin_folder
+    from relayq.runtime.cuda.loader import plugin_folder
 
     if request.param == "local":
         yield []

@@ -28,7 +28,6 @@ def product(rng, pixels, *packing):
 
 
 def lookup(rng, shape, *packing):
-    """The random indices of `graphs` fall on both sides of a table of under 128 rows."""
     return graph_of(b.mul(random_packed(rng, *packing).gather(b.placeholder("ids", shape, "int64")), 3.0))
 
 

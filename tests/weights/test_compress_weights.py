@@ -15,8 +15,9 @@ import stock
 from onnx_models import Net, random_feeds, relative_error, run_onnxruntime
 
 import relayq
-from relayq import RelayqError, hosts, onnx_io
+from relayq import RelayqError, hosts
 from relayq.graph.ops import evaluate
+from relayq.onnx_io.reader import read
 
 ERRORS = {"int8": 0.015, "int4": 0.2}
 PLAIN = {"awq": False, "error_feedback": False}
@@ -100,7 +101,7 @@ def test_a_position_embedding_is_stored_in_int8(target):
     words = net.Gather(net.weights(50, 128, depth=1), net.input(2, 128, dtype="int64"))
     model = net.model(net.Add(words, net.Gather(net.weights(200, 128, depth=1), np.arange(128))))
     library, (feeds,) = relayq.build(compressed(model, "int8"), target), random_feeds(model)
-    (kernel,) = library.manifest.kernels.values()
+    (kernel,) = (each for each in library.manifest.kernels.values() if "gather" in each["name"])
     assert (
         max(np.prod(shape) for shape, dtype, fixed in kernel["arguments"] if fixed and dtype == "float32")
         < 999
@@ -295,18 +296,16 @@ def test_weights_are_read_in_place_and_a_cut_file_is_refused(tmp_path):
     model, path = perceptron(200, 100, 8), tmp_path / "model.onnx"
     onnx.save(model, path)
     (feeds,) = random_feeds(model)
-    assert (
-        relative_error(evaluate(onnx_io.read(path), feeds["x0"])[0], run_onnxruntime(model, feeds)[0]) < 1e-6
-    )
+    assert relative_error(evaluate(read(path), feeds["x0"])[0], run_onnxruntime(model, feeds)[0]) < 1e-6
     whole = path.read_bytes()
     for size in (0, 1, 50, len(whole) // 2, len(whole) - 1):
         path.write_bytes(whole[:size])
         with pytest.raises(RelayqError, match="truncated"):
-            onnx_io.read(path)
+            read(path)
 
 
 PEAK_GROWTH = """
-import re, sys, relayq, relayq.hosts, relayq.onnx_io, relayq.passes.compress.pipeline
+import re, sys, relayq, relayq.hosts, relayq.onnx_io, relayq.quantizer.compress.pipeline
 def peak():
     return int(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1]) * 1024
 relayq.hosts.current()

@@ -5,30 +5,21 @@ kernel's description, and a trace annotates it with the knobs' values.
 """
 
 import functools
-from collections.abc import Sequence
 from typing import Any
 
 import tvm
 from tvm import s_tir, te
 from tvm.s_tir import meta_schedule as ms
 
-from relayq.graph import codec
 from relayq.kernels.kernel import Kernel, Knobs
-from relayq.tuning.log import Record
 
 
-def applied(records: Sequence[Record]) -> Any:
-    database = ms.database.MemoryDatabase()
-    for record in records:
-        if record.description:
-            workload = database.commit_workload(_workload(record.description))
-            schedule = s_tir.Schedule(workload.mod)
-            for name, value in record.knobs.items():
-                schedule.annotate(schedule.get_sblock("root"), name, value)
-            database.commit_tuning_record(
-                ms.database.TuningRecord(schedule.trace, workload, [record.seconds])
-            )
-    return database
+def add_record(database: Any, description: str, knobs: Knobs, seconds: float) -> None:
+    workload = database.commit_workload(_workload(description))
+    schedule = s_tir.Schedule(workload.mod)
+    for name, value in knobs.items():
+        schedule.annotate(schedule.get_sblock("root"), name, value)
+    database.commit_tuning_record(ms.database.TuningRecord(schedule.trace, workload, [seconds]))
 
 
 def tuned_knobs(kernel: Kernel, target: Any) -> Knobs | None:
@@ -36,7 +27,7 @@ def tuned_knobs(kernel: Kernel, target: Any) -> Knobs | None:
     database = ms.database.Database.current()
     if database is None:
         return None
-    tuned = database.query_ir_module(_workload(codec.dumps(kernel)), target, "main")
+    tuned = database.query_ir_module(_workload(kernel.description), target, "main")
     if tuned is None:
         return None
     return {str(name): int(value) for name, value in tuned["main"].body.block.annotations.items()}

@@ -9,9 +9,10 @@ import numpy as np
 import tvm
 from tvm import relax
 
-from relayq.files import release
 from relayq.graph import Node, TensorType
-from relayq.hosts.lifting import Type, numpy_has
+from relayq.graph.node import is_plain
+from relayq.hosts.lifting import Type
+from relayq.system import release
 
 PREFIX = "relax.relayq."
 """TVM prints an op as a Relax op only if its name starts with "relax."."""
@@ -57,7 +58,7 @@ def static_type(declared: Any) -> Type:
         return None
     shape = tuple(n.value if isinstance(n, tvm.tirx.IntImm) else 0 for n in declared.shape.values)
     dtype = str(declared.dtype)
-    return TensorType(shape, dtype) if all(shape) and numpy_has(dtype) and declared.vdevice is None else None
+    return TensorType(shape, dtype) if all(shape) and is_plain(dtype) and declared.vdevice is None else None
 
 
 def relax_type(tensor: TensorType) -> Any:

@@ -9,8 +9,7 @@ from tvm import relax
 
 from relayq.errors import RelayqError
 from relayq.graph import Graph, TensorType
-from relayq.hosts.cuda import relax as cuda
-from relayq.hosts.relax import expressions, leftovers, ops, rules
+from relayq.hosts.relax import cuda, expressions, leftovers, ops, rules
 from relayq.hosts.relax.lift import lift
 from relayq.hosts.relax.lower import inline, lower, lower_stages
 from relayq.hosts.relax.opaque import compile_opaque

@@ -16,9 +16,9 @@ from relayq.graph import build as b
 from relayq.hosts import encoding, lowering
 from relayq.hosts.relax import database, expressions, leftovers
 from relayq.hosts.relax.expressions import PREFIX, relax_type, static_type
-from relayq.kernels import Kernel
-from relayq.runtime.manifest import Manifest
-from relayq.tuning.knobs import emit_with
+from relayq.kernels import Kernel, tir
+from relayq.kernels.knobs import emit_with
+from relayq.runtime.manifest import SECTION, Manifest, as_stored
 
 
 def register() -> None:
@@ -93,10 +93,11 @@ def _finish_module(builder: Any, manifest: Manifest, target: Any) -> None:
 
 
 def _record(builder: Any, manifest: Manifest) -> None:
-    """Have the compiled library hold the manifest, as the result of a function."""
+    """Have the compiled library hold the manifest, by way of a public function that does nothing."""
     name = builder.get_unique_name("relayq_manifest_")
-    function = relax.Function([], relax.SeqExpr([], tvm.ir.StringImm(manifest.text())), tvm.ir.StringType())
-    builder.add_func(function.with_attr("global_symbol", name), name)
+    body = tir.in_section(tir.T.Return(tir.T.const(0, "int32")), SECTION, as_stored(manifest.text()))
+    function = tir.T.PrimFunc([], body).with_attr({"global_symbol": name, "tirx.is_host_func": True})
+    builder.add_func(leftovers.finished(function), name)
 
 
 def _read_region(builder: Any, results: Sequence[Any]) -> tuple[Graph, dict[Node, Any]]:

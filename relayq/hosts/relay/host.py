@@ -9,8 +9,7 @@ import tvm
 from tvm import relay
 
 from relayq.graph import Graph, TensorType
-from relayq.hosts.cuda import relay as cuda
-from relayq.hosts.relay import expressions, onnx_mapping, opaque, ops, rules
+from relayq.hosts.relay import cuda, expressions, onnx_mapping, opaque, ops, rules
 from relayq.hosts.relay.lift import lift, static_type
 from relayq.hosts.relay.lower import inline, lower, lower_stages
 from relayq.hosts.relay.opaque import compile_opaque

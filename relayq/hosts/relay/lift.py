@@ -9,12 +9,14 @@ from tvm import relay
 from relayq.errors import RelayqError
 from relayq.graph import Graph, Node, TensorType
 from relayq.graph import build as b
-from relayq.hosts import encoding, installed, lifting
+from relayq.graph.node import is_plain
+from relayq.hosts import encoding, lifting
 from relayq.hosts.lifting import Call, HostCall, Type, Value
 from relayq.hosts.relay import expressions, opaque
 from relayq.hosts.relay.expressions import identity
 from relayq.hosts.rules import RULES
 from relayq.passes.partition import STAGES
+from relayq.runtime import installed
 
 _SCOPES = (relay.If, relay.Function, relay.Match)
 _EFFECTS = (relay.RefCreate, relay.RefRead, relay.RefWrite)
@@ -200,7 +202,7 @@ class _Lifter:
 def static_type(declared: Any) -> Type:
     if isinstance(declared, relay.TupleType):
         return tuple(map(static_type, declared.fields))
-    if not isinstance(declared, relay.TensorType) or not lifting.numpy_has(declared.dtype):
+    if not isinstance(declared, relay.TensorType) or not is_plain(declared.dtype):
         return None
     shape = tuple(n.value if isinstance(n, tvm.tir.IntImm) else 0 for n in declared.shape)
     return TensorType(shape, str(declared.dtype)) if all(shape) else None

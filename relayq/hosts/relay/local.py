@@ -1,28 +1,25 @@
-"""AutoTVM's `LocalBuilder` and `LocalRunner`, for any task, with CUDA added and no port open to the network.
+"""AutoTVM's `LocalBuilder` and `LocalRunner`, for any task, with CUDA added and no port open.
 
-The stock runner listens on every interface, and its server runs any code that it is sent.
+The stock runner starts a server that runs any code that it is sent, for whoever connects.
 """
 
+import contextlib
 import os
-import threading
+from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
+import tvm
 from tvm import autotvm
 from tvm.contrib import tar
-from tvm.contrib.popen_pool import PopenWorker
-from tvm.rpc.server import PopenRPCServerState
-from tvm.rpc.tracker import PopenTrackerServerState
+from tvm.contrib.popen_pool import PopenPoolExecutor
 
-from relayq.runtime.threads import thread_count
-
-_LOOPBACK = "127.0.0.1"
-_PORTS = 9000, 10000
-_KEY = "local"
+from relayq.runtime.threads import POOL_SOURCE, thread_count
 
 
 def _archive(output: str, files: list[str]) -> None:
     """Stock TVM's way to pack a build. A worker that unpickles this imports relayq, which adds CUDA."""
-    tar.tar(output, files)
+    tar.tar(output, [*files, str(POOL_SOURCE)])
 
 
 _archive.output_format = tar.tar.output_format  # type: ignore[attr-defined]
@@ -34,27 +31,35 @@ class LocalBuilder(autotvm.LocalBuilder):
 
 
 class LocalRunner(autotvm.LocalRunner):
-    """One tracker and server serve all its tasks. They end with the runner, or with this process."""
+    """Candidates run in a worker process, which is replaced if one of them crashes or hangs."""
 
-    _servers: Any = None
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        self.module_loader: Any = self.module_loader or _load_here
+        self.executor = PopenPoolExecutor(1, self.timeout, _use_threads, (thread_count(),))
 
     def set_task(self, task: Any) -> None:
-        if self._servers is None or not self._servers.is_alive():
-            self._servers = PopenWorker()
-            self._servers.send(_serve, (thread_count(),))
-            self.key, self.host, self.port = _KEY, _LOOPBACK, self._servers.recv()
-        autotvm.RPCRunner.set_task(self, task)
+        self.task = task
+
+    def get_build_kwargs(self) -> dict[str, Any]:
+        """The limits of the GPU, against which the builder checks each candidate."""
+        if "cuda" not in self.task.target.keys:
+            return {"checks": {}}
+        gpu = tvm.cuda()
+        limits = dict(
+            zip(("max_thread_x", "max_thread_y", "max_thread_z"), gpu.max_thread_dimensions, strict=True)
+        )
+        limits["max_threads_per_block"] = gpu.max_threads_per_block
+        limits["max_shared_memory_per_block"] = gpu.max_shared_memory_per_block
+        return {"checks": {"gpu": limits}}
 
 
-def _serve(threads: int) -> int:
-    os.environ["TVM_NUM_THREADS"] = str(threads)
-    tracker = PopenTrackerServerState(_LOOPBACK, *_PORTS, silent=True)
-    PopenRPCServerState(_LOOPBACK, *_PORTS, tracker_addr=(_LOOPBACK, tracker.port), key=_KEY, silent=True)
-    threading.Thread(target=_exit_with_parent, daemon=True).start()
-    return tracker.port
+def _use_threads(count: int) -> None:
+    os.environ["TVM_NUM_THREADS"] = str(count)
 
 
-def _exit_with_parent() -> None:
-    """A worker's main thread ends when its parent does, but the servers' threads would go on listening."""
-    threading.main_thread().join()
-    os._exit(0)
+@contextlib.contextmanager
+def _load_here(server: Any, build: Any) -> Iterator[tuple[Any, Any]]:
+    session = tvm.rpc.LocalSession()
+    session.upload(build.filename)
+    yield session, session.load_module(Path(build.filename).name)

@@ -7,10 +7,10 @@ import numpy as np
 import tvm
 from tvm import relay
 
-from relayq.files import release
 from relayq.graph import Graph, Node
 from relayq.hosts import encoding, lowering
 from relayq.hosts.relay import expressions, opaque
+from relayq.system import release
 
 
 class _Writer:

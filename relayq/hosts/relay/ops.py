@@ -18,14 +18,13 @@ from relayq.graph import build as b
 from relayq.graph.node import Shape
 from relayq.graph.view import View
 from relayq.hosts import encoding, lowering
-from relayq.hosts import target as targets
 from relayq.hosts.lifting import constant_array
 from relayq.hosts.relay import expressions, templates
 from relayq.hosts.relay.expressions import PREFIX, identity
 from relayq.hosts.relay.lift import static_type
 from relayq.hosts.relay.lower import constant
-from relayq.kernels import Kernel
-from relayq.runtime.manifest import Manifest
+from relayq.kernels import Kernel, tir
+from relayq.runtime.manifest import SECTION, as_stored
 
 Compute = Callable[[Any, Sequence[Any], Any], list[Any]]
 
@@ -199,20 +198,14 @@ def _kernel_op(kernel: Kernel) -> str:
         return [result if manifest is None else _stamped(result, str(manifest))]
 
     op = lowering.kernel_symbol(kernel).removeprefix("relayq_")
-    _register(op, len(kernel.layer.inputs), lambda *_: _relay_type(kernel.layer.result), compute)
+    _register(op, len(kernel.inputs), lambda *_: _relay_type(kernel.layer.result), compute)
     return op
 
 
-def _stamped(result: Any, text: str) -> Any:
-    """Have the compiled library hold `text`, as the message of an error that never happens.
-
-    Relay keeps no other string of ours in a module that stock `export_library` writes. An assertion would
-    not do, since a build may leave those out.
-    """
+def _stamped(result: Any, manifest: str) -> Any:
+    """Have the compiled library hold a manifest. Relay lets nothing but a kernel put anything there."""
     op = result.op
-    is_null = tvm.tir.call_intrin("bool", "tir.isnullptr", op.output_placeholders[0].data)
-    error = tvm.tir.Evaluate(tvm.tir.call_extern("void", "TVMAPISetLastError", tvm.tir.StringImm(text)))
-    body = tvm.tir.SeqStmt([tvm.tir.IfThenElse(is_null, error, None), op.body])
+    body = tir.in_section(op.body, SECTION, as_stored(manifest))
     buffers = op.input_placeholders, op.output_placeholders
     return te._ffi_api.ExternOp(op.name, op.tag, op.attrs, op.inputs, *buffers, body).output(0)
 
@@ -232,7 +225,7 @@ def _compute_alone(op: str, attrs: Any, inputs: Sequence[Any], target: Any) -> l
     result = planned.outputs[0]
     if result.op != "kernel":
         return [topi.identity(tensors[result])]
-    return [_stamped(tensors[result], Manifest(targets.cpu_flags(target)).text())]
+    return [_stamped(tensors[result], lowering.manifest_for(target).text())]
 
 
 def _constant_stage(node: Node) -> Any:

@@ -13,18 +13,17 @@ from tvm.autotvm.task.space import InstantiationError
 from tvm.autotvm.tuner import xgboost_cost_model
 
 from relayq.errors import RelayqError
-from relayq.graph import Node, codec
+from relayq.graph import Node
 from relayq.hosts import lowering
 from relayq.kernels import Kernel
-from relayq.tuning.knobs import emit_with, is_tunable, ordered_space
-from relayq.tuning.log import PREFIX
+from relayq.kernels.knobs import PREFIX, emit_with, is_tunable, ordered_space
 
 _STOCK_OPS = {"matmul": ("nn.matmul", "nn.batch_matmul")}
 
 
 def workload(kernel: Kernel) -> tuple[str, str]:
     """The key of the kernel's records in a tuning log."""
-    return _register(PREFIX + kernel.name), codec.dumps(kernel)
+    return _register(PREFIX + kernel.name), kernel.description
 
 
 def knobs_of(config: Any) -> dict[str, Any]:

@@ -5,7 +5,7 @@ from functools import partial
 
 import numpy as np
 
-from relayq.graph import Node, TensorType, compose
+from relayq.graph import Node, TensorType, compose, integers
 from relayq.graph import build as b
 from relayq.hosts.lifting import MOVABLE_TYPES, Call
 from relayq.hosts.rules.table import rule
@@ -18,18 +18,31 @@ def rule_of_operands(functions: dict[str, Callable[..., Node]]) -> None:
 
 rule_of_operands(
     {
-        "add": b.add,
-        "subtract": b.sub,
-        "multiply": b.mul,
-        "divide": b.div,
-        "maximum": b.maximum,
-        "minimum": b.minimum,
-        **{op: partial(b.elementwise, op) for op in ("abs", "sqrt", "exp", "sigmoid", "tanh", "erf")},
+        **{op: partial(b.elementwise, op) for op in ("abs", "sqrt", "exp", "log", "sigmoid", "tanh", "erf")},
         "negative": lambda x: b.mul(x, -1.0),
         "rsqrt": lambda x: b.div(1.0, b.elementwise("sqrt", x)),
         "nn.relu": compose.relu,
     }
 )
+
+
+BINARY = {
+    "add": "add",
+    "subtract": "sub",
+    "multiply": "mul",
+    "divide": "div",
+    "maximum": "max",
+    "minimum": "min",
+}
+OF_INTEGERS = {"mod": "mod", "floor_mod": "floor_mod", "floor_divide": "floor_div"}
+
+
+@rule(*BINARY, dtypes=MOVABLE_TYPES)
+@rule(*OF_INTEGERS, dtypes=integers.TYPES)
+def binary(call: Call) -> Node:
+    dtype = next(x.dtype for x in call.args if isinstance(x, Node))
+    apply = b.elementwise if dtype == "float32" else integers.binary
+    return apply((BINARY | OF_INTEGERS)[call.op], *(b.as_node(x, dtype) for x in call.args))
 
 
 @rule("isnan", "where", dtypes=(*MOVABLE_TYPES, "bool"))
@@ -155,4 +168,6 @@ def convert_codes(call: Call) -> Node | None:
     assert isinstance(call.type, TensorType)
     if call.op.endswith("dequantize"):
         return b.dequantize(x, scale, zero) if x.dtype in b.INT8_TYPES else None
-    return b.quantize(x, scale, zero, call.type.dtype) if call.type.dtype in b.INT8_TYPES else None
+    if call.type.dtype not in b.INT8_TYPES:
+        return None
+    return b.quantize(x, scale, zero, call.type.dtype).with_attrs(imported=True)

@@ -9,10 +9,16 @@ from relayq.kernels.cpu.frames import frame_tensors
 from relayq.kernels.cpu.isa import Cpu, machine_for
 from relayq.kernels.cpu.packed import PackedGather, PackedMatmul
 from relayq.kernels.cpu.rows import Rows
+from relayq.kernels.cpu.tiles import each_task
 from relayq.kernels.cpu.winograd import Winograd
 from relayq.kernels.planner import assign_generators
+from relayq.kernels.scan import Scan
+from relayq.kernels.scatter import Scatter
 
-__all__ = ["CANDIDATES", "Cpu", "arrange", "machine_for"]
+__all__ = ["CANDIDATES", "SCAN", "SCATTER", "Cpu", "arrange", "machine_for"]
+
+SCAN = Scan("cpu.scan")
+SCATTER = Scatter("cpu.scatter", 256, each_task)
 
 CANDIDATES = (
     Depthwise("cpu.depthwise_int8"),

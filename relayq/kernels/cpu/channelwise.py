@@ -10,7 +10,6 @@ from relayq.graph import build as b
 from relayq.graph.layer import Layer, arguments_of, with_arguments
 from relayq.graph.node import Node, Shape
 from relayq.graph.view import View
-from relayq.kernels.arithmetic import REDUCERS
 from relayq.kernels.builder import Builder, Memory, ceil_div, constant, convert, resize, shuffle
 from relayq.kernels.cpu.isa import Cpu
 from relayq.kernels.cpu.tiles import (
@@ -128,7 +127,7 @@ def _reduce(layer: Layer, writer: Writer, block: Block, windows: Sequence[Expr])
                 if factors and dtype == "float32":
                     k.store(row[j], 0, isa.accumulate(total, x, factors[0]))
                 else:
-                    k.store(row[j], 0, REDUCERS[kind](total, x * factors[0] if factors else x))
+                    k.store(row[j], 0, isa.combiner(kind)(total, x * factors[0] if factors else x))
 
     starts = range(0, lanes, isa.lanes)
     return [

@@ -66,12 +66,15 @@ class Isa(Arithmetic):
             return super().fma(a, b, c)
         return tir.llvm_intrinsic(tir.dtype_of(c), "llvm.fma", a, b, c, overloads=3)
 
+    def unfused(self, product: Expr) -> Expr:
+        return tir.llvm_intrinsic(tir.dtype_of(product), "llvm.arithmetic.fence", product, overloads=1)
+
     def accumulate(self, sums: Expr, x: Expr, w: Expr) -> Expr:
         """The step of a float conv, which need not round alike everywhere."""
         return self.fma(x, w, sums) if self.fused else x * w + sums
 
-    def pack(self, values: Sequence[Expr], dtype: str, bounded: bool) -> Expr:
-        """`narrow` up to four vectors into the first bytes of one. `bounded` promises values within int32."""
+    def pack(self, values: Sequence[Expr], dtype: str) -> Expr:
+        """`narrow` up to four vectors into the first bytes of one."""
         return shuffle([self.narrow(x, dtype) for x in values], range(self.lanes * len(values)))
 
     def prefetch(self, memory: Memory, address: Expr) -> None:
@@ -126,10 +129,10 @@ class Sse2(Isa):
     def round(self, x: Expr) -> Expr:
         return self._call("int32", "sse2.cvtps2dq", x)
 
-    def pack(self, values: Sequence[Expr], dtype: str, bounded: bool) -> Expr:
+    def pack(self, values: Sequence[Expr], dtype: str) -> Expr:
         """The packs saturate, but work within 128-bit blocks, so a shuffle restores the order."""
         limit = constant(255.0, lanes=self.lanes)  # too large a float converts to the least integer
-        words = [self.k.let(self.round(x if bounded else T.min(x, limit))) for x in values]
+        words = [self.k.let(self.round(T.min(x, limit) if self.k.care.clamps else x)) for x in values]
         pairs = [(words[i], words[min(i + 1, len(words) - 1)]) for i in range(0, len(words), 2)]
         halves = [self.k.let(self._call("int16", self.packs.format("packssdw"), *pair)) for pair in pairs]
         name = self.packs.format("packuswb" if dtype == "uint8" else "packsswb")
@@ -205,6 +208,7 @@ class Cpu:
     name: str
     # TVM 0.19 puts on the stack only memory of this scope, and less than 1 KiB of it at a time.
     register_scope = "global"
+    can_raise = True
 
     @property
     def isa(self) -> type[Isa]:

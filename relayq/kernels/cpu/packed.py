@@ -114,7 +114,7 @@ class RoundedData:
         k, product, rows = self.k, self.product, math.prod(self.product.pixels)
         lanes = math.gcd(lanes, product.run, product.packing.padded_depth)
         work = 8 * rows * product.packing.depth / lanes
-        for row in (k.parallel if work > PARALLEL_WORK else k.serial)(rows, "row"):
+        for row in (k.parallel if k.threaded and work > PARALLEL_WORK else k.serial)(rows, "row"):
             first = k.let(product.data.at([*unravel(row, product.pixels), 0]), "first")
             for run in k.serial(product.runs, "run"):
                 self._round(data, first, row, run, lanes)

@@ -6,7 +6,6 @@ from functools import reduce
 
 from relayq.graph import build as b
 from relayq.graph.layer import Layer
-from relayq.kernels.arithmetic import REDUCERS
 from relayq.kernels.builder import Builder, Memory, ceil_div, constant, shuffle
 from relayq.kernels.cpu.isa import Cpu
 from relayq.kernels.cpu.tiles import Blocks, Tiling, merged_pixels, on_pixels, run_length, tasks
@@ -84,7 +83,7 @@ class _Run:
         """For each row, a vector whose lanes together hold a reduction."""
         k, lanes, (argument,) = self.k, self.lanes, self.writer.layer.program[step].args
         combine, neutral = (
-            REDUCERS[self.kind(step)],
+            self.writer.epilogue.combiner(step),
             constant(b.neutral(self.kind(step), "float32"), lanes=lanes),
         )
         values = k.scratch(self.rows * self.pitch, "float32", "kept") if self.worth_keeping(step) else None
@@ -110,7 +109,7 @@ class _Run:
 
     def conclude(self, step: int, totals: Memory) -> None:
         """Finish a reduction, and work out what follows from it once for each row."""
-        k, lanes, combine = self.k, self.lanes, REDUCERS[self.kind(step)]
+        k, lanes, combine = self.k, self.lanes, self.writer.epilogue.combiner(step)
         memories = {i: k.scratch(self.rows * lanes, "float32", "by_row") for i in self.derived(step)}
         for row, pixel, shared in self.each_row():
             total = k.let(totals.load(row * lanes, lanes))

@@ -134,21 +134,23 @@ class Tiling:
         return ceil_div(height, ceil_div(height, rows)), ceil_div(width, ceil_div(width, columns))
 
 
-def tasks(k: Builder, count: int, work: float, writer: Writer) -> Iterator[Expr]:
-    """The outermost loop of a kernel. Threads take equal runs of it, and each has its own `k.scratch`.
-
-    Each task also writes a part of the frame.
-    """
-    threaded = work > PARALLEL_WORK and count > 1
+def each_task(k: Builder, count: int, work: float) -> Iterator[Expr]:
+    """The outermost loop of a kernel. Threads take equal runs of it, and each has its own `k.scratch`."""
+    threaded = k.threaded and work > PARALLEL_WORK and count > 1
 
     def launch(body: Stmt) -> Stmt:
         return T.AttrStmt(index(0), "pragma_parallel_launch_point", index(1), body) if threaded else body
 
     with k.workplace(launch):
-        for task in (k.parallel if threaded else k.serial)(count, "task"):
-            writer.isa.align_stack()
-            writer.frame(task, count)
-            yield task
+        yield from (k.parallel if threaded else k.serial)(count, "task")
+
+
+def tasks(k: Builder, count: int, work: float, writer: Writer) -> Iterator[Expr]:
+    """`each_task`, where each task also writes a part of the frame."""
+    for task in each_task(k, count, work):
+        writer.isa.align_stack()
+        writer.frame(task, count)
+        yield task
 
 
 def each_tile(

@@ -1,5 +1,6 @@
 """The end of every CPU kernel: run the layer's program on vectors of channels, and store the result."""
 
+import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -55,7 +56,8 @@ class Writer:
         return value if lanes_of(value) == self.isa.lanes else resize(self.k.let(value), self.isa.lanes)
 
     def evaluate(self, step: int, known: Known, index: Sequence[Expr], width: int, axis: int = -1) -> Expr:
-        return self.epilogue.evaluate(step, known, partial(self.load, index=index, width=width, axis=axis))
+        load = partial(self.load, index=index, width=width, axis=axis)
+        return self.epilogue.evaluate(step, known, load, width)
 
     def with_core(self, sums: Sequence[Expr]) -> list[Known]:
         return [{self.epilogue.core: vector} for vector in sums]
@@ -66,10 +68,9 @@ class Writer:
         if last.op != "narrow":
             return [self.evaluate(self.epilogue.last, *vector, axis) for vector in vectors]
         values = [self.evaluate(last.args[0], *vector, axis) for vector in vectors]
-        # Exact sums times the ratio of two scales stay far below 2^31; the floats that users pass may not.
-        bounded = self.epilogue.core >= 0 and self.layer.program[self.epilogue.core].dtype == "int32"
+        self.isa.refuse_nan([(value, width) for value, (*_, width) in zip(values, vectors, strict=True)])
         fours = [values[i : i + 4] for i in range(0, len(values), 4)]
-        return [self.k.let(self.isa.pack(four, last.dtype, bounded)) for four in fours]
+        return [self.k.let(self.isa.pack(four, last.dtype)) for four in fours]
 
     def write(self, block: Block, pixels: Sequence[tuple[Sequence[Expr], Sequence[Known]]]) -> None:
         """Finish a block of channels at some pixels, given what is known for each vector of each."""
@@ -81,17 +82,15 @@ class Writer:
                 for known, (channel, width) in zip(knowns, block.vectors, strict=True)
             ]
             results = self.results(vectors)
-            together = 4 if self.layer.program[-1].op == "narrow" else 1
-            first = 0
-            while first < len(vectors):
-                stop = min((first // together + 1) * together, (first // count + 1) * count)
-                size, lane = (
-                    sum(width for *_, width in vectors[first:stop]),
-                    first % together * self.isa.lanes,
-                )
-                value = shuffle([results[first // together]], range(lane, lane + size))
+            per_result = 4 if self.layer.program[-1].op == "narrow" else 1
+            # One store takes the vectors that share both a result and a pixel.
+            runs = itertools.groupby(range(len(vectors)), key=lambda n: (n // per_result, n // count))
+            for (result, _), run in runs:
+                first, *others = run
+                size = sum(vectors[n][2] for n in (first, *others))
+                lane = first % per_result * self.isa.lanes
+                value = shuffle([results[result]], range(lane, lane + size))
                 self.k.store(self.output, view.at(vectors[first][1]), value, view.strides[-1])
-                first = stop
 
     def write_tile(self, block: Block, corner: Sequence[Expr], rows: int, columns: int, sums: Memory) -> None:
         """Finish a tile whose sums lie in memory, pixel by pixel: a short loop, with registers to spare."""

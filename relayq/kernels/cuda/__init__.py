@@ -3,16 +3,22 @@
 from relayq.graph.layer import Layer
 from relayq.graph.node import Graph
 from relayq.kernels.cuda.conv import ImplicitGemm
-from relayq.kernels.cuda.direct import Concat, Gather, Map
+from relayq.kernels.cuda.direct import Concat, Gather, Map, each_thread
 from relayq.kernels.cuda.layout import lay_out
 from relayq.kernels.cuda.machine import Gpu, machine_for
 from relayq.kernels.cuda.packed import PackedGather, PackedGemm, PackedGemv
+from relayq.kernels.cuda.refusals import report_refusals
 from relayq.kernels.cuda.rows import Rows
 from relayq.kernels.cuda.tiling import Gemm
 from relayq.kernels.cuda.windows import Windows
 from relayq.kernels.planner import assign_generators
+from relayq.kernels.scan import Scan
+from relayq.kernels.scatter import Scatter
 
-__all__ = ["arrange", "machine_for"]
+__all__ = ["SCAN", "SCATTER", "arrange", "machine_for", "report_refusals"]
+
+SCAN = Scan("cuda.scan")
+SCATTER = Scatter("cuda.scatter", 1, each_thread)
 
 
 def _depth(layer: Layer) -> int:

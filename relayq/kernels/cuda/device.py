@@ -6,7 +6,7 @@ from contextlib import contextmanager
 import tvm
 
 from relayq.kernels import tir
-from relayq.kernels.arithmetic import Arithmetic
+from relayq.kernels.arithmetic import Arithmetic, Combine
 from relayq.kernels.builder import Builder, ceil_div, constant, convert, element_of, index, unravel
 from relayq.kernels.cuda import intrinsics
 from relayq.kernels.cuda.machine import WARP
@@ -16,8 +16,6 @@ CHUNK_BYTES = 16
 
 Words = list[Expr]
 """The int32 words of a run of values. A chunk is four."""
-
-Combine = Callable[[Expr, Expr], Expr]
 
 
 class GpuArithmetic(Arithmetic):

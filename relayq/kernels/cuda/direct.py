@@ -2,7 +2,7 @@
 
 import math
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from relayq.graph.layer import Layer
 from relayq.graph.node import Shape
@@ -49,6 +49,16 @@ def lanes_for(layer: Layer, *boundaries: int) -> int:
 def block_size(items: int, gpu: Gpu) -> int:
     """Small blocks where large ones would leave multiprocessors idle."""
     return next((size for size in (256, 128) if items >= 2 * size * gpu.multiprocessors), 64)
+
+
+def each_thread(k: Builder, count: int, work: float) -> Iterator[Expr]:
+    """A launch with a thread for each of `count` tasks."""
+    threads = BLOCK_SIZES[0]
+    blocks = ceil_div(count, threads)
+    with launch(k, blocks, threads) as device:
+        task = device.block * threads + device.thread
+        with k.when(below(task, count, blocks * threads)):
+            yield task
 
 
 class Direct(Generator):

@@ -44,6 +44,7 @@ _MULTIPROCESSORS = {
 class Gpu:
     arch: int
     register_scope = "local"
+    can_raise = False
 
     @property
     def has_dp4a(self) -> bool:

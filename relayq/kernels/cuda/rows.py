@@ -5,7 +5,6 @@ from collections.abc import Iterator, Sequence
 
 from relayq.graph import build as b
 from relayq.graph.layer import Layer
-from relayq.kernels.arithmetic import REDUCERS
 from relayq.kernels.builder import Builder, Memory, ceil_div, constant, unravel
 from relayq.kernels.cuda.device import all_of, below, clamped, launch
 from relayq.kernels.cuda.direct import lanes_for
@@ -46,13 +45,13 @@ class Rows(Generator):
             known: dict[int, Expr] = {}
             for number in tensors.epilogue.reductions:
                 step = layer.program[number]
-                kind = step.op.removeprefix("row_")
+                kind, combine = step.op.removeprefix("row_"), tensors.epilogue.combiner(number)
                 total = k.allocate(1, "float32", "total")
                 k.store(total, 0, constant(b.neutral(kind, "float32")))
                 for at in my_runs():
                     for value in tensors.evaluate(step.args[0], at, [known] * lanes, {}):
-                        k.store(total, 0, REDUCERS[kind](total.load(0), value))
-                (known[number],) = device.all_reduce([total.load(0)], REDUCERS[kind], width)
+                        k.store(total, 0, combine(total.load(0), value))
+                (known[number],) = device.all_reduce([total.load(0)], combine, width)
 
             exists, last = below(row, rows, blocks * per_block), tensors.epilogue.last
             if layer.output.shape[-1] == 1:

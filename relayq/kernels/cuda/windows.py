@@ -11,7 +11,6 @@ from relayq.graph import build as b
 from relayq.graph.layer import Layer, Operand
 from relayq.graph.node import Node
 from relayq.graph.view import View
-from relayq.kernels.arithmetic import REDUCERS
 from relayq.kernels.builder import Builder, Memory, ceil_div, constant, convert, unravel
 from relayq.kernels.cuda.device import all_of, below, clamped, launch
 from relayq.kernels.cuda.direct import BLOCK_SIZES, Items, block_size, lanes_for
@@ -99,7 +98,7 @@ class _Thread:
         self.window, self.lanes = layer.core.window, _lanes(layer)
         self.data, *self.weights, self.fill = tensors.arguments
         self.kind = layer.core.kind or "sum"
-        self.combine = REDUCERS[self.kind]
+        self.combine = self.tensors.device.arithmetic.combiner(self.kind)
         self.dtype = "int32" if self.data.dtype in b.INT8_TYPES else self.data.dtype
         self.multiplier = layer.shape[-1] // self.data.view.shape[-1]
 

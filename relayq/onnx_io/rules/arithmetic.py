@@ -6,9 +6,10 @@ from functools import partial, reduce
 
 import numpy as np
 
-from relayq.graph import Node, compose
+from relayq.errors import Declined
+from relayq.graph import Node, Window, compose, integers
 from relayq.graph import build as b
-from relayq.onnx_io.call import Call, Declined, rule
+from relayq.onnx_io.call import INTEGERS, Call, rule
 
 BINARY = {"Add": "add", "Sub": "sub", "Mul": "mul", "Div": "div", "Sum": "add", "Max": "max", "Min": "min"}
 REDUCTIONS = {"ReduceSum": "sum", "ReduceMax": "max", "ReduceMin": "min", "ReduceMean": "mean"}
@@ -30,13 +31,15 @@ def _mish(x: Node) -> Node:
 UNARY: dict[str, Callable[..., Node]] = {
     **{
         op: partial(b.elementwise, op.lower())
-        for op in ("Abs", "Sqrt", "Exp", "Sigmoid", "Tanh", "Erf", "Round")
+        for op in ("Abs", "Sqrt", "Exp", "Sigmoid", "Tanh", "Erf", "Round", "Log")
     },
     "Neg": lambda x: b.mul(x, -1.0),
     "Reciprocal": lambda x: b.div(1.0, x),
     "Floor": _floor,
     "Ceil": lambda x: b.mul(_floor(b.mul(x, -1.0)), -1.0),
     "Mish": _mish,
+    "Softplus": compose.softplus,
+    "Sign": lambda x: b.elementwise("select", x, 1.0, b.elementwise("select", b.mul(x, -1.0), -1.0, x)),
     "Relu": compose.relu,
     "LeakyRelu": lambda x, alpha: compose.leaky_relu(x, alpha),
     "Elu": compose.elu,
@@ -49,16 +52,28 @@ UNARY: dict[str, Callable[..., Node]] = {
 
 @rule(*UNARY)
 def unary(call: Call) -> Node:
+    if call.op in ("Neg", "Abs") and call.source(0).dtype in INTEGERS:
+        x = call.tensor(0)
+        negated = integers.binary("sub", b.const(0, x.dtype), x)
+        return negated if call.op == "Neg" else b.select(integers.compare(x, b.const(0, x.dtype)), x, negated)
     return UNARY[call.op](call.real(0), **call.attrs)
 
 
 @rule(*BINARY)
 def binary(call: Call) -> Node:
-    operands = [call.real(i) for i in range(len(call.sources))]
+    operands = [call.tensor(i) for i in range(len(call.sources))]
     if "axis" in call.attrs:  # before opset 7, the second operand started at this axis
         x, y = operands
         operands[1] = b.reshape(y, y.shape + (1,) * (x.rank - y.rank - call.attrs["axis"] % x.rank))
-    return reduce(partial(b.elementwise, BINARY[call.op]), operands)
+    apply = integers.binary if operands[0].dtype in INTEGERS else b.elementwise
+    return reduce(partial(apply, BINARY[call.op]), operands)
+
+
+@rule("Mod")
+def remainder(call: Call) -> Node:
+    if call.source(0).dtype not in INTEGERS:
+        raise Declined
+    return integers.binary("mod" if call.attrs["fmod"] else "floor_mod", call.tensor(0), call.tensor(1))
 
 
 @rule("Mean")
@@ -76,12 +91,13 @@ def power(call: Call) -> Node:
 
 @rule("Clip")
 def clip(call: Call) -> Node:
-    x = call.real(0)
-    for position, name, limit in ((1, "min", b.maximum), (2, "max", b.minimum)):
+    x = call.tensor(0)
+    apply = integers.binary if x.dtype in INTEGERS else b.elementwise
+    for position, name, op in ((1, "min", "max"), (2, "max", "min")):
         if call.has(position):
-            x = limit(x, call.real(position))
+            x = apply(op, x, call.tensor(position))
         elif abs(call.attrs.get(name, math.inf)) < np.finfo("float32").max:
-            x = limit(x, call.attrs[name])
+            x = apply(op, x, b.const(call.attrs[name], x.dtype))
     return x
 
 
@@ -89,14 +105,6 @@ def clip(call: Call) -> Node:
 def prelu(call: Call) -> Node:
     x, slope = call.real(0), call.real(1)
     return compose.leaky_relu(x, compose.along(slope, 1, x.rank) if call.opset < 7 and x.rank > 1 else slope)
-
-
-@rule("Softplus")
-def softplus(call: Call) -> Node:
-    """`log(1 + exp(x))`, in a form that cannot overflow."""
-    x = call.real(0)
-    small = b.elementwise("exp", b.mul(b.elementwise("abs", x), -1.0))
-    return b.add(compose.relu(x), call.context.apply("Log", b.add(small, 1.0)))
 
 
 @rule(*REDUCTIONS)
@@ -110,6 +118,28 @@ def reduction(call: Call) -> Node:
     return b.reshape(y, [n for axis, n in enumerate(y.shape) if axis not in dropped])
 
 
+@rule("ArgMax", "ArgMin", result=None)
+def arg_extreme(call: Call) -> Node:
+    x = b.cast(call.tensor(0), "float32") if call.source(0).dtype in b.INT8_TYPES else call.real(0)
+    axis, last = call.attrs["axis"] % x.rank, bool(call.attrs.get("select_last_index"))
+    if x.shape[axis] > integers.EXACT_IN_FLOAT32:
+        raise Declined
+    places = integers.arg_extreme(call.op[3:].lower(), x, axis, last)
+    return places if call.attrs["keepdims"] else b.reshape(places, x.shape[:axis] + x.shape[axis + 1 :])
+
+
+@rule("LRN")
+def local_response(call: Call) -> Node:
+    x, size = compose.channels_last(call.real(0)), call.attrs["size"]
+    squares = b.reshape(b.mul(x, x), (-1, x.shape[-1], 1))
+    totals = b.reshape(
+        b.pool("sum", squares, Window.of([size], padding=[((size - 1) // 2, size // 2)])), x.shape
+    )
+    level = b.add(b.mul(totals, call.attrs["alpha"] / size), call.attrs["bias"])
+    gain = b.elementwise("exp", b.mul(b.elementwise("log", level), -call.attrs["beta"]))
+    return compose.channels_first(b.mul(x, gain))
+
+
 @rule("LpNormalization")
 def lp_normalize(call: Call) -> Node:
     """A vector of zeros stays as it is."""
@@ -121,13 +151,23 @@ def lp_normalize(call: Call) -> Node:
     return b.div(x, b.elementwise("select", norm, norm, 1.0))
 
 
-@rule("Softmax")
+def _hardmax(x: Node, axis: int) -> Node:
+    places = compose.along(b.const(np.arange(x.shape[axis]), "float32"), axis, x.rank)
+    distance = b.elementwise("abs", b.sub(b.cast(integers.arg_extreme("max", x, axis), "float32"), places))
+    return b.elementwise("select", distance, 0.0, 1.0)
+
+
+ALONG_AN_AXIS = {"Softmax": compose.softmax, "LogSoftmax": compose.log_softmax, "Hardmax": _hardmax}
+
+
+@rule(*ALONG_AN_AXIS)
 def softmax(call: Call) -> Node:
-    x = call.real(0)
+    """Before opset 13, all the axes from `axis` on count as one."""
+    x, function = call.real(0), ALONG_AN_AXIS[call.op]
     axis = call.attrs["axis"] % x.rank
     if call.opset >= 13:
-        return compose.softmax(x, axis)
-    return b.reshape(compose.softmax(b.reshape(x, (*x.shape[:axis], -1))), x.shape)
+        return function(x, axis)
+    return b.reshape(function(b.reshape(x, (*x.shape[:axis], -1)), axis), x.shape)
 
 
 @rule("BatchNormalization")

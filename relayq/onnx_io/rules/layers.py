@@ -5,9 +5,10 @@ import re
 from collections.abc import Sequence
 from dataclasses import replace
 
+from relayq.errors import Declined
 from relayq.graph import Node, Window, compose
 from relayq.graph import build as b
-from relayq.onnx_io.call import Call, Declined, rule
+from relayq.onnx_io.call import Call, rule
 
 
 def _window(call: Call, size: Sequence[int]) -> Window:
@@ -23,7 +24,7 @@ def _shared_out(call: Call, window: Window, totals: Sequence[int]) -> Window:
     return replace(window, padding=tuple((low, high) if upper else (high, low) for low, high in halves))
 
 
-def _sliding_window(call: Call, size: Sequence[int], x: Node) -> Window:
+def sliding_window(call: Call, size: Sequence[int], x: Node) -> Window:
     window = _window(call, size)
     if call.attrs["auto_pad"].startswith("SAME"):
         axes = zip(x.shape[2:], window.strides, window.span, strict=True)
@@ -39,7 +40,7 @@ def _biased(call: Call, y: Node) -> Node:
 @rule("Conv")
 def conv(call: Call) -> Node:
     x, weights = call.real(0), call.real(1)
-    window = _sliding_window(call, weights.shape[2:], x)
+    window = sliding_window(call, weights.shape[2:], x)
     info = call.info(f"conv{x.rank - 2}d", weights)
     x, weights = compose.channels_last(x), compose.channels_last(weights)
     return _biased(call, b.conv(x, weights, window, call.attrs["group"], info=info))
@@ -61,7 +62,7 @@ def conv_transpose(call: Call) -> Node:
     return _biased(call, compose.conv_transpose(x, weights, window, call.attrs["group"], extra, info))
 
 
-def _product(call: Call, x: Node, y: Node) -> Node:
+def layer_product(call: Call, x: Node, y: Node) -> Node:
     """A product with one matrix of weights is a dense layer; any other is a matmul."""
     position = 0 if compose.is_weights(x) and not compose.is_weights(y) else 1
     weights = (x, y)[position]
@@ -71,7 +72,7 @@ def _product(call: Call, x: Node, y: Node) -> Node:
 
 @rule("MatMul")
 def matmul(call: Call) -> Node:
-    return _product(call, call.real(0), call.real(1))
+    return layer_product(call, call.real(0), call.real(1))
 
 
 @rule("Gemm")
@@ -82,7 +83,7 @@ def gemm(call: Call) -> Node:
     def operand(position: int, flag: str) -> Node:
         return compose.move_axis(call.real(position), -1, -2) if call.attrs[flag] else call.real(position)
 
-    product = scaled(_product(call, operand(0, "transA"), operand(1, "transB")), "alpha")
+    product = scaled(layer_product(call, operand(0, "transA"), operand(1, "transB")), "alpha")
     return b.add(product, scaled(call.real(2), "beta")) if call.has(2) and call.attrs["beta"] else product
 
 
@@ -108,7 +109,7 @@ def einsum(call: Call) -> Node:
         return b.reshape(moved, [*(extents[index] for index in batch), height, -1])
 
     order = [*batch, *rows, *columns]
-    product = _product(call, matrices(x, left, rows, summed), matrices(y, right, summed, columns))
+    product = layer_product(call, matrices(x, left, rows, summed), matrices(y, right, summed, columns))
     product = b.reshape(product, [extents[index] for index in order])
     return b.transpose(product, [order.index(index) for index in result])
 
@@ -117,7 +118,7 @@ def einsum(call: Call) -> Node:
 def pool(call: Call) -> Node:
     call.only_first_output()
     x = call.tensor(0) if call.source(0).dtype in b.INT8_TYPES else call.real(0)
-    window, ceil = _sliding_window(call, call.attrs["kernel_shape"], x), bool(call.attrs.get("ceil_mode"))
+    window, ceil = sliding_window(call, call.attrs["kernel_shape"], x), bool(call.attrs.get("ceil_mode"))
     x = compose.channels_last(x)
     fitted = compose.ceil_mode(window, x.shape[1:-1]) if ceil else window
     assert min(fitted.output(x.shape[1:-1])) > 0, "the input is smaller than the window"
@@ -126,6 +127,18 @@ def pool(call: Call) -> Node:
     else:
         y = compose.average_pool(x, window, ceil, bool(call.attrs.get("count_include_pad")))
     return compose.channels_first(y)
+
+
+@rule("LpPool")
+def lp_pool(call: Call) -> Node:
+    x, p = compose.channels_last(call.real(0)), call.attrs["p"]
+    window = sliding_window(call, call.attrs["kernel_shape"], call.source(0))
+    window = compose.ceil_mode(window, x.shape[1:-1]) if call.attrs.get("ceil_mode") else window
+
+    def raised(y: Node, exponent: float) -> Node:
+        return compose.power(y, exponent) or b.elementwise("exp", b.mul(b.elementwise("log", y), exponent))
+
+    return compose.channels_first(raised(b.pool("sum", raised(b.elementwise("abs", x), p), window), 1 / p))
 
 
 @rule("GlobalAveragePool", "GlobalMaxPool")

@@ -2,14 +2,14 @@
 
 from collections.abc import Callable
 
+import numpy as np
 from onnx import helper
 
-from relayq.graph import Node
+from relayq.errors import Declined
+from relayq.graph import Node, integers
 from relayq.graph import build as b
 from relayq.graph.build import Value
-from relayq.onnx_io.call import INTEGERS, WIDENED, Call, Declined, element_type, narrowed, rule
-
-EXACT_IN_FLOAT32 = 2**24
+from relayq.onnx_io.call import INTEGERS, WIDENED, Call, element_type, narrowed, rule
 
 
 def _select(condition: Node, positive: Value = 1.0, otherwise: Value = 0.0) -> Node:
@@ -45,18 +45,22 @@ def connective(call: Call) -> Node:
 
 @rule(*COMPARISONS, result="bool")
 def comparison(call: Call) -> Node:
-    """Rounding to float32 keeps the order of an integer and a small constant, but not of two large ones."""
     x, y = call.tensor(0), call.tensor(1)
-    small = [each.is_const and abs(each.value.astype("float64")).max() < EXACT_IN_FLOAT32 for each in (x, y)]
-    if x.dtype in INTEGERS and not any(small):
-        raise Declined
-    return COMPARISONS[call.op](b.cast(x, "float32"), b.cast(y, "float32"))
+    if x.dtype in INTEGERS:
+        x, y = integers.compare(x, y), b.const(0, "float32")
+    return COMPARISONS[call.op](x, y)
+
+
+@rule("IsInf", result="bool")
+def is_infinite(call: Call) -> Node:
+    x, largest = call.real(0), np.finfo("float32").max
+    above = _select(b.sub(x, largest), call.attrs["detect_positive"])
+    return _select(b.sub(-largest, x), call.attrs["detect_negative"], above)
 
 
 @rule("Where", result=1)
 def where(call: Call) -> Node:
-    chosen, other = call.real(1), call.real(2)
-    return _select(call.real(0), chosen, other)
+    return b.select(call.real(0), call.tensor(1), call.tensor(2))
 
 
 @rule("Cast", "CastLike", result=None)

@@ -5,10 +5,11 @@ import math
 
 import numpy as np
 
+from relayq.errors import Declined
 from relayq.graph import Node, compose, rearrange
 from relayq.graph import build as b
 from relayq.graph.resize import COORDINATES, resize
-from relayq.onnx_io.call import Call, Declined, rule
+from relayq.onnx_io.call import Call, rule
 
 
 @rule("Identity", "Dropout", result=None)
@@ -96,19 +97,6 @@ def strided_slice(call: Call) -> Node:
     for axis, start, end, step in zip(axes, starts, ends, steps, strict=True):
         slices[axis] = slice(max(start, -x.shape[axis]), end, step)
     return b.strided_slice(x, slices)
-
-
-@rule("Gather")
-def gather(call: Call) -> Node:
-    x, indices = call.tensor(0), call.tensor(1)
-    axis = call.attrs["axis"] % x.rank
-    if indices.is_const:
-        n, wanted = x.shape[axis], indices.value
-        assert wanted.min() >= -n and wanted.max() < n, f"an index is out of the range of {n}"
-        return rearrange.take(x, wanted % n, axis)
-    y = b.gather(x, indices, axis)
-    is_table = compose.is_weights(x) and x.dtype == "float32" and (x.rank, axis) == (2, 0)
-    return y.with_attrs(info=call.info("embedding", x)) if is_table else y
 
 
 @rule("Pad")

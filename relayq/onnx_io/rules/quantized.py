@@ -1,15 +1,18 @@
 """Models quantized elsewhere. Their scales become the same pairs that calibration writes."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
 from onnx import TensorProto, helper
 
-from relayq.graph import Node, compose
+from relayq.errors import Declined
+from relayq.graph import LayerInfo, Node, compose
 from relayq.graph import build as b
+from relayq.graph.ops import value_of
 from relayq.graph.resize import pick
-from relayq.onnx_io.call import INTEGERS, Call, Convert, Declined, narrowed, rule
-from relayq.onnx_io.rules.layers import conv, gemm, matmul
+from relayq.onnx_io.call import INTEGERS, Call, Convert, narrowed, rule
+from relayq.onnx_io.rules.layers import conv, gemm, matmul, sliding_window
 
 SUB_BYTE = ("int4", "uint4", "int2", "uint2")
 
@@ -36,7 +39,7 @@ def quantize(call: Call) -> Node:
     x, dtype = call.real(0), call.source(2).dtype if call.has(2) else declared
     scale, zero = _parameter(call, 1, x), _parameter(call, 2, x)
     if dtype in b.INT8_TYPES:
-        return b.quantize(x, scale, zero, dtype)
+        return b.quantize(x, scale, zero, dtype).with_attrs(imported=True)
     if dtype not in INTEGERS:
         raise Declined
     limits = np.iinfo(dtype)
@@ -61,20 +64,19 @@ def dequantize(call: Call) -> Node:
     return narrowed(y, helper.tensor_dtype_to_np_dtype(declared).name if declared else call.source(1).dtype)
 
 
-def _dequantized(call: Call, position: int, axis: int = 0, zero_at: int | None = None) -> Node:
-    """8-bit codes with their scale and zero point after them, or with only a zero point, at `zero_at`."""
+def _dequantized(call: Call, position: int, axis: int = 0) -> Node:
+    """8-bit codes with their scale and zero point after them."""
     codes, along = call.tensor(position), replace(call, attrs={"axis": axis})
     if codes.dtype not in b.INT8_TYPES:
         raise Declined
-    if zero_at is not None:
-        return b.dequantize(codes, 1.0, _parameter(along, zero_at, codes))
     return b.dequantize(codes, _parameter(along, position + 1, codes), _parameter(along, position + 2, codes))
 
 
 def _quantized(call: Call, y: Node, scale_at: int, like: Node) -> Node:
     """With no zero point after the scale, the codes have the type of those that `like` dequantizes."""
     dtype = call.source(scale_at + 1).dtype if call.has(scale_at + 1) else like.inputs[0].dtype
-    return b.quantize(y, _parameter(call, scale_at, y), _parameter(call, scale_at + 1, y), dtype)
+    codes = b.quantize(y, _parameter(call, scale_at, y), _parameter(call, scale_at + 1, y), dtype)
+    return codes.with_attrs(imported=True)
 
 
 def _bias(call: Call, position: int, x: Node, weights: Node) -> Node | None:
@@ -92,11 +94,67 @@ def _layer(convert: Convert, call: Call, *sources: Node | None) -> Node:
     return y
 
 
-@rule("ConvInteger", "MatMulInteger", result=None)
-def integer_layer(call: Call) -> Node:
-    convert, filter_axis = (conv, 0) if call.op == "ConvInteger" else (matmul, -1)
-    x, weights = _dequantized(call, 0, -2, zero_at=2), _dequantized(call, 1, filter_axis, zero_at=3)
-    return b.cast(b.elementwise("round", _layer(convert, call, x, weights)), "int32")
+def _integer_zero(call: Call, position: int, axis: int, rank: int) -> Node:
+    """A zero point in int32. A vector of them runs along `axis`."""
+    zero = b.cast(call.tensor(position), "int32") if call.has(position) else b.const(0, "int32")
+    if zero.size == 1:
+        return b.reshape(zero, ())
+    return compose.along(zero, axis, rank) if zero.rank == 1 else zero
+
+
+def _signed(weights: Node, zero: Node) -> tuple[Node, Node]:
+    """Kernels take int8 weights, so unsigned ones move down by 128 with their zero point."""
+    if weights.dtype == "int8":
+        return weights, zero
+    lowered = b.cast(b.integer("isub", b.cast(weights, "int32"), 128), "int8")
+    return lowered, b.integer("isub", zero, 128)
+
+
+def _ones(shape: Sequence[int], dtype: str) -> Node:
+    return b.const(np.ones(shape, dtype))
+
+
+def _centred(sums: Node, zero: Node, totals: Node) -> Node:
+    """`sum(x (w - v))` is `sum(x w) - v sum(x)`. It is all in int32, which floats would round above 2^24."""
+    if compose.is_constant(zero) and not value_of(zero).any():
+        return sums
+    return b.integer("isub", sums, b.integer("imul", totals, zero))
+
+
+@rule("MatMulInteger", result=None)
+def integer_matmul(call: Call) -> Node:
+    x = call.tensor(0)
+    weights, weight_zero = _signed(call.tensor(1), _integer_zero(call, 3, -1, 1))
+    if min(x.rank, weights.rank) < 2:
+        raise Declined
+    zero, depth = _integer_zero(call, 2, -2, 2), x.shape[-1]
+
+    def times(y: Node, info: LayerInfo | None = None) -> Node:
+        column_totals = compose.ordered_matmul(_ones((1, depth), "uint8"), y)
+        return _centred(compose.ordered_matmul(x, y, info), zero, column_totals)
+
+    op = "dense" if call.source(1).is_const and weights.rank == 2 else "matmul"
+    return _centred(times(weights, _integer_info(call, op)), weight_zero, times(_ones((depth, 1), "int8")))
+
+
+@rule("ConvInteger", result=None)
+def integer_conv(call: Call) -> Node:
+    x, groups = compose.channels_last(call.tensor(0)), call.attrs["group"]
+    weights, weight_zero = _signed(compose.channels_last(call.tensor(1)), _integer_zero(call, 3, -1, 1))
+    zero, window = _integer_zero(call, 2, -1, 1), sliding_window(call, weights.shape[1:-1], call.source(0))
+
+    def convolved(filters: Node, info: LayerInfo | None = None) -> Node:
+        one_window = _ones((1, *window.span, x.shape[-1]), "uint8")
+        filter_totals = b.conv(one_window, filters, window.without_padding(), groups)
+        return _centred(b.conv(x, filters, window, groups, b.cast(zero, x.dtype), info), zero, filter_totals)
+
+    summing = _ones((1 if groups == 1 else weights.shape[0], *weights.shape[1:]), "int8")
+    sums = convolved(weights, _integer_info(call, f"conv{x.rank - 2}d"))
+    return compose.channels_first(_centred(sums, weight_zero, convolved(summing)))
+
+
+def _integer_info(call: Call, op: str) -> LayerInfo:
+    return replace(call.info(op, call.source(1)), precision="int8")
 
 
 @rule("QLinearConv", "QLinearMatMul", result=None)

@@ -4,10 +4,11 @@ from dataclasses import replace
 
 import numpy as np
 
+from relayq.errors import Declined
 from relayq.graph import Node, compose
 from relayq.graph import build as b
 from relayq.graph.recurrent import ACTIVATIONS, Cell, Operands, scan
-from relayq.onnx_io.call import Call, Declined, rule
+from relayq.onnx_io.call import Call, rule
 
 X, W, R, BIAS, LENGTHS, INITIAL_H, INITIAL_C, PEEPHOLES = range(8)
 

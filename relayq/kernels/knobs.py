@@ -1,0 +1,39 @@
+"""Knobs that come from a log, which may be older than the kernel that they are for."""
+
+import contextlib
+from collections.abc import Sequence
+from typing import Any
+
+from relayq.errors import RelayqError
+from relayq.kernels.kernel import Kernel, Knobs, Space
+
+PREFIX = "relayq."
+"""In a tuning log, a kernel's task is its name after this."""
+
+
+def is_tunable(kernel: Kernel) -> bool:
+    return any(len(values) > 1 for values in kernel.space().values())
+
+
+def ordered_space(kernel: Kernel) -> Space:
+    """The space with each default first, so that AutoTVM's config number 0 is the untuned kernel."""
+    defaults = kernel.defaults()
+    return {
+        name: (defaults[name], *(value for value in values if value != defaults[name]))
+        for name, values in kernel.space().items()
+    }
+
+
+def is_in_space(knobs: Knobs, space: Space) -> bool:
+    """A record that lacks a knob, or has one too many, timed another kernel than today's."""
+    return knobs.keys() == space.keys() and all(
+        type(value) is int and value in space[name] for name, value in knobs.items()
+    )
+
+
+def emit_with(kernel: Kernel, inputs: Sequence[Any], knobs: Knobs | None) -> Any:
+    """The kernel with these knobs if they fit it, and otherwise with its defaults."""
+    if knobs and is_in_space(knobs, kernel.space()):
+        with contextlib.suppress(RelayqError):
+            return kernel.emit(inputs, knobs)
+    return kernel.emit(inputs)

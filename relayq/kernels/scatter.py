@@ -1,0 +1,58 @@
+"""The kernel of a `scatter`, for any target. One thread makes all the updates of a column, in order."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from relayq.graph.layer import Core, Layer, Operand, Step
+from relayq.graph.node import Node
+from relayq.graph.view import View
+from relayq.kernels.arithmetic import Arithmetic
+from relayq.kernels.builder import Builder, Memory, ceil_div, minimum, unravel
+from relayq.kernels.indexing import table_row
+from relayq.kernels.kernel import Generator, Knobs
+from relayq.kernels.tir import Expr, T
+
+
+def scatter_layer(node: Node) -> Node:
+    x, indices, updates = node.inputs
+    views = View.dense(x.shape), View.dense(indices.shape).broadcast(updates.shape), View.dense(updates.shape)
+    core = Core("scatter", tuple(map(Operand, range(3), views)), kind=node.attrs["kind"], axis=1)
+    return Layer((), x.tensor, x.shape, views[0], (Step("core", (), x.dtype),), core=core).node(node.inputs)
+
+
+class Scatter(Generator):
+    """`each_task(k, count, work)` is the target's loop over tasks. Each takes `columns` columns."""
+
+    def __init__(
+        self, name: str, columns: int, each_task: Callable[[Builder, int, float], Iterator[Expr]]
+    ) -> None:
+        super().__init__(name)
+        self.columns, self.each_task = columns, each_task
+
+    def decline(self, layer: Layer, machine: Any) -> str:
+        return "" if layer.core and layer.core.op == "scatter" else "not a scatter"
+
+    def emit(
+        self, k: Builder, layer: Layer, machine: Any, knobs: Knobs, inputs: Sequence[Memory], output: Memory
+    ) -> None:
+        assert layer.core
+        (data, indices, updates), (outer, rows, inner) = layer.arguments, layer.shape
+        grid, kind = (outer, ceil_div(inner, self.columns)), layer.core.kind
+        special = {"replace": lambda old, new: new, "product": T.Mul}
+        combine = special.get(kind) or Arithmetic(k).combiner(kind)
+
+        def load(operand: Operand, at: list[Expr]) -> Expr:
+            return inputs[operand.source].load(operand.view.at(at))
+
+        for task in self.each_task(k, math.prod(grid), math.prod(layer.shape)):
+            i, block = unravel(task, grid)
+            first = block * self.columns
+            width = minimum(self.columns, inner - first)
+            for row, column in k.grid((rows, width)):
+                at = [i, row, first + column]
+                k.store(output, layer.output.at(at), load(data, at))
+            for update, column in k.grid((updates.view.shape[1], width)):
+                at = [i, update, first + column]
+                place = layer.output.at([i, table_row(k, load(indices, at), rows), first + column])
+                k.store(output, place, combine(output.load(place), load(updates, at)))

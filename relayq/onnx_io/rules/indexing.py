@@ -1,0 +1,69 @@
+"""Ops that read or write at places that a tensor gives. An index out of range is an error, never a crash."""
+
+import math
+
+from relayq.errors import Declined
+from relayq.graph import Node, compose, integers, rearrange
+from relayq.graph import build as b
+from relayq.onnx_io.call import Call, rule
+
+SCATTER_KINDS = {"none": "replace", "add": "sum", "mul": "product", "max": "max", "min": "min"}
+
+
+@rule("Gather")
+def gather(call: Call) -> Node:
+    x, indices = call.tensor(0), call.tensor(1)
+    axis = call.attrs["axis"] % x.rank
+    if indices.is_const:
+        n, wanted = x.shape[axis], indices.value
+        assert wanted.min() >= -n and wanted.max() < n, f"an index is out of the range of {n}"
+        return rearrange.take(x, wanted % n, axis)
+    y = b.gather(x, indices, axis)
+    is_table = compose.is_weights(x) and x.dtype == "float32" and (x.rank, axis) == (2, 0)
+    return y.with_attrs(info=call.info("embedding", x)) if is_table else y
+
+
+@rule("GatherElements")
+def gather_elements(call: Call) -> Node:
+    x = call.tensor(0)
+    return b.gather(
+        b.reshape(x, (-1,)), integers.element_places(x.shape, call.tensor(1), call.attrs["axis"] % x.rank)
+    )
+
+
+@rule("GatherND")
+def gather_slices(call: Call) -> Node:
+    x, coordinates, batch_rank = call.tensor(0), call.tensor(1), call.attrs.get("batch_dims", 0)
+    end = batch_rank + coordinates.shape[-1]
+    batch, extents = x.shape[:batch_rank], x.shape[batch_rank:end]
+    rows = integers.flat_index(coordinates, extents)
+    if (samples := math.prod(batch)) > 1:
+        within = b.reshape(rows, (samples, -1))
+        rows = b.reshape(integers.element_places((samples, math.prod(extents)), within, 1), rows.shape)
+    return b.gather(b.reshape(x, (-1, *x.shape[end:])), rows)
+
+
+def _scatter(call: Call, x: Node, indices: Node, updates: Node) -> Node:
+    kind = SCATTER_KINDS[call.attrs.get("reduction", "none")]
+    if kind != "replace" and call.source(0).dtype == "bool":
+        raise Declined
+    return b.reshape(b.scatter(x, indices, updates, kind), call.source(0).shape)
+
+
+@rule("ScatterElements", "Scatter")
+def scatter_elements(call: Call) -> Node:
+    x, indices, updates = map(call.tensor, range(3))
+    axis = call.attrs["axis"] % x.rank
+    before, after = x.shape[:axis], x.shape[axis + 1 :]
+    if (indices.shape[:axis], indices.shape[axis + 1 :]) != (before, after):
+        indices, before, after = integers.element_places(x.shape, indices, axis), (), ()
+    shape = math.prod(before), -1, math.prod(after)
+    return _scatter(call, *(b.reshape(each, shape) for each in (x, indices, updates)))
+
+
+@rule("ScatterND")
+def scatter_slices(call: Call) -> Node:
+    x, coordinates, updates = map(call.tensor, range(3))
+    depth = coordinates.shape[-1]
+    rows, shape = integers.flat_index(coordinates, x.shape[:depth]), (1, -1, math.prod(x.shape[depth:]))
+    return _scatter(call, b.reshape(x, shape), b.reshape(rows, (1, -1, 1)), b.reshape(updates, shape))

@@ -1,0 +1,111 @@
+"""Runs Relay's compiled modules: the graph executor, or the VM for control flow and dynamic shapes."""
+
+import json
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from relayq.runtime import relay_capi as capi
+from relayq.runtime.cuda import loader
+from relayq.runtime.cuda.replay import Replay
+from relayq.runtime.executor import DEVICE_TYPES, POOLED_ALLOCATOR, Executor, Port
+
+
+class _Executor:
+    """What the two executors share. TVM names a kernel `symbol_prefix` plus the name of its op."""
+
+    symbol_prefix: str
+
+    def __init__(self, kernels: capi.Module, device: str) -> None:
+        self.kernels = kernels
+        self.device = capi.Device(DEVICE_TYPES[device])
+
+    def tensor(self, array: np.ndarray) -> capi.Tensor:
+        return capi.Tensor.holding(array, self.device)
+
+    def kernel(self, symbol: str, tensors: Sequence[capi.Tensor]) -> Callable[[], None]:
+        launch = self.kernels[self.symbol_prefix + symbol].bind(*tensors)
+
+        def run() -> None:
+            launch()
+            self.device.wait()
+
+        return run
+
+
+class GraphExecutor(_Executor):
+    symbol_prefix = "tvmgen_default_fused_"
+
+    def __init__(self, factory: capi.Module, device: str) -> None:
+        # The factory is let go, since it holds a second copy of the weights.
+        super().__init__(capi.function("runtime.ModuleGetImport")(factory, 0), device)
+        graph, weights = json.loads(factory["get_graph_json"]()), factory["get_graph_params"]()
+        self.module = factory["default"](self.device)
+        is_weight, string = capi.function("runtime.MapCount"), capi.function("runtime.String")
+        names = [graph["nodes"][node]["name"] for node in graph["arg_nodes"]]
+        fed = {index: name for index, name in enumerate(names) if not is_weight(weights, string(name))}
+        self.buffers: list[capi.Tensor] = [self.module["get_input"](index) for index in fed]
+        self.results: list[capi.Tensor] = [self.module["get_output"](i) for i in range(len(graph["heads"]))]
+        self.inputs = tuple(
+            Port(name, buffer.shape, buffer.dtype.name)
+            for name, buffer in zip(fed.values(), self.buffers, strict=True)
+        )
+        self.run = self.module["run"].bind()
+
+    def set_inputs(self, arrays: Sequence[Any]) -> None:
+        for buffer, array in zip(self.buffers, arrays, strict=True):
+            buffer.write(array)
+
+    def outputs(self, on_gpu: bool = False) -> Any:
+        return tuple(_read(result, on_gpu) for result in self.results)
+
+
+class CudaGraphExecutor(GraphExecutor):
+    """Replays the executor's launches as one CUDA graph."""
+
+    def __init__(self, factory: capi.Module, device: str) -> None:
+        super().__init__(factory, device)
+        self.run = Replay(self.run, self.device.use_stream)
+
+
+class VirtualMachine(_Executor):
+    symbol_prefix = "vm_mod_fused_"
+
+    def __init__(self, executable: capi.Module, device: str) -> None:
+        super().__init__(executable, device)
+        name_of, count = executable["get_function_param_name"], executable["get_function_arity"]("main")
+        self.inputs = tuple(Port(name_of("main", index)) for index in range(count))
+        self.module = executable["vm_load_executable"]()
+        self.module["init"](*self.device, POOLED_ALLOCATOR, DEVICE_TYPES["cpu"], 0, POOLED_ALLOCATOR)
+        self._invoke = self.module["invoke"].bind("main")
+        self._result = None
+
+    def set_inputs(self, arrays: Sequence[Any]) -> None:
+        self.module["set_input"]("main", *(capi.Tensor.holding(array, self.device) for array in arrays))
+
+    def run(self) -> None:
+        self._result = self._invoke()
+
+    def outputs(self, on_gpu: bool = False) -> Any:
+        return _read(self._result, on_gpu)
+
+
+def _read(value: Any, on_gpu: bool) -> Any:
+    if isinstance(value, capi.Tensor):
+        return value.copy_on_gpu() if on_gpu else value.read()
+    field, size = capi.function("runtime.GetADTFields"), capi.function("runtime.GetADTSize")(value)
+    return tuple(_read(field(value, index), on_gpu) for index in range(size))
+
+
+def open_library(path: Path, device: str) -> Executor:
+    if device == "cuda" and not capi.function("runtime.RuntimeEnabled")("cuda"):
+        loader.load_plugin()
+    return start(capi.function("runtime.ModuleLoadFromFile")(str(path), "so"), device)
+
+
+def start(module: capi.Module, device: str) -> Executor:
+    if not module.find("get_graph_json"):
+        return VirtualMachine(module, device)
+    return CudaGraphExecutor(module, device) if device == "cuda" else GraphExecutor(module, device)
