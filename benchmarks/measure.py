@@ -116,7 +116,7 @@ def _spin(seconds: float) -> None:
 def call_rates(
     artifacts: Mapping[str, Path], situation: str, inputs: Sequence[np.ndarray], seconds: float
 ) -> dict[str, float]:
-    """Each engine's calls a second with its default threads, over all its servers: the median of some turns."""
+    """Each engine's calls a second with its default threads, over all its servers. The median turn."""
     servers, spinners = SITUATIONS[situation]
     rates: dict[str, list[float]] = {engine: [] for engine in artifacts}
     with ExitStack() as stack:

@@ -9,11 +9,12 @@ from relayq.passes.attention import is_exponentials
 
 
 class Idiom(NamedTuple):
-    """An ONNX op of one tensor."""
+    """An ONNX op of one tensor, times a factor."""
 
     op: str
     x: Node
     attrs: dict[str, Any]
+    factor: float = 1
 
 
 def _scalar(node: Node) -> float | None:
@@ -81,19 +82,30 @@ def _hard_sigmoid(node: Node) -> Idiom | None:
     return Idiom("HardSigmoid", scaled.inputs[0], {"alpha": slope})
 
 
+def _hard_swish(node: Node) -> Idiom | None:
+    gate = _hard_sigmoid(node.inputs[1]) if node.op == "mul" else None
+    is_swish = gate and gate.x is node.inputs[0] and math.isclose(gate.attrs["alpha"], 1 / 6, rel_tol=1e-5)
+    return Idiom("HardSwish", node.inputs[0], {}) if is_swish else None
+
+
 def _gelu(node: Node) -> Idiom | None:
-    """`x * (erf(x / sqrt(2)) + 1) / 2`, with the half inside the second factor or after the product."""
-    halved = _undo(node, "mul", 0.5)
-    product = halved or node
-    if product.op != "mul":
+    """`x * (erf(x / sqrt(2)) + 1) / 2`, with the half inside the second factor or left for later."""
+    if node.op != "mul":
         return None
-    x, gate = product.inputs
-    step = _undo(gate, "add", 1) if halved else _undo(_undo(gate, "add", 0.5), "mul", 0.5)
-    is_gelu = step and step.op == "erf" and _undo(step.inputs[0], "mul", math.sqrt(0.5)) is x
-    return Idiom("Gelu", x, {}) if is_gelu else None
+    x, gate = node.inputs
+    for step, factor in ((_undo(gate, "add", 1), 2), (_undo(_undo(gate, "add", 0.5), "mul", 0.5), 1)):
+        if step and step.op == "erf" and _undo(step.inputs[0], "mul", math.sqrt(0.5)) is x:
+            return Idiom("Gelu", x, {}, factor)
+    return None
 
 
-_IDIOMS: tuple[Callable[[Node], Idiom | None], ...] = (_softmax, _layer_norm, _hard_sigmoid, _gelu)
+_IDIOMS: tuple[Callable[[Node], Idiom | None], ...] = (
+    _softmax,
+    _layer_norm,
+    _hard_sigmoid,
+    _hard_swish,
+    _gelu,
+)
 
 
 def idiom_ending_in(node: Node) -> Idiom | None:

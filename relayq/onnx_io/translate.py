@@ -32,13 +32,18 @@ def to_onnx_ops(graph: Graph) -> Graph:
             return b.const(value_of(node))
         if idiom := idiom_ending_in(old):
             scale = [np.ones(old.shape[-1])] if idiom.op == "LayerNormalization" else []
-            return _op(idiom.op, old, translated[idiom.x], *scale, **idiom.attrs)
-        return _RULES[node.op](node) if node.op in _RULES else _op(node.op.capitalize(), node, *node.inputs)
+            result = onnx_node(idiom.op, old, translated[idiom.x], *scale, **idiom.attrs)
+            return _mul(b.mul(result, idiom.factor))
+        return (
+            _RULES[node.op](node)
+            if node.op in _RULES
+            else onnx_node(node.op.capitalize(), node, *node.inputs)
+        )
 
     return graph.rewrite(lambda old, node: translated.setdefault(old, translate(old, node)))
 
 
-def _op(op: str, like: Node, *inputs: Value, dtype: str = "", **attrs: Any) -> Node:
+def onnx_node(op: str, like: Node, *inputs: Value, dtype: str = "", **attrs: Any) -> Node:
     """An ONNX op whose result is shaped as `like`. Lists among the inputs are int64, and numbers float32."""
     sources = tuple(b.const(x, "int64") if isinstance(x, list) else b.as_node(x) for x in inputs)
     name = like.info.name if like.info else ""
@@ -57,11 +62,13 @@ def _add(node: Node) -> Node:
     """Constants that follow one another are added up, and a conv or a norm takes them as its bias."""
     x, y = node.inputs
     if y.is_const and x.op == "Add" and x.inputs[1].is_const and x.inputs[0].op == "MatMul":
-        return _op("Add", node, x.inputs[0], x.inputs[1].value + y.value)
-    if x.op in ("Conv", "LayerNormalization") and _by_channel(y, x, 1 if x.op == "Conv" else -1):
+        return onnx_node("Add", node, x.inputs[0], x.inputs[1].value + y.value)
+    if x.op == "MatMul" and {each.rank for each in x.inputs} == {2} and _by_channel(y, x, -1):
+        x = replace(x, op="Gemm")
+    if x.op in ("Conv", "Gemm", "LayerNormalization") and _by_channel(y, x, 1 if x.op == "Conv" else -1):
         bias = y.value.ravel() + (x.inputs[2].value if len(x.inputs) > 2 else 0)
         return replace(x, inputs=(*x.inputs[:2], b.const(bias)))
-    return _op("Add", node, x, y)
+    return onnx_node("Add", node, x, y)
 
 
 def _mul(node: Node) -> Node:
@@ -73,58 +80,38 @@ def _mul(node: Node) -> Node:
         return x
     if x.op == "LayerNormalization" and len(x.inputs) == 2 and _by_channel(y, x, -1):
         return replace(x, inputs=(x.inputs[0], b.const(x.inputs[1].value * y.value.ravel())))
-    return _op("Mul", node, x, y)
-
-
-def with_integer_biases(graph: Graph) -> Graph:
-    """An 8-bit conv takes its bias in int32, on the scale of its sums."""
-
-    def rule(_: Node, node: Node) -> Node:
-        if (
-            node.op != "Conv"
-            or len(node.inputs) < 3
-            or {x.op for x in node.inputs[:2]} != {"DequantizeLinear"}
-        ):
-            return node
-        x, weights, bias = node.inputs
-        codes, own_scale = weights.inputs[0].value, np.broadcast_to(weights.inputs[1].value, bias.shape)
-        # A filter that is next to nothing beside its bias gets a coarser grid, or the bias would overflow.
-        scale = np.maximum(own_scale, np.abs(bias.value) / x.inputs[1].value / 2**30)
-        codes = np.rint(codes * (own_scale / scale).reshape(-1, *[1] * (codes.ndim - 1))).astype(codes.dtype)
-        step = scale * x.inputs[1].value
-        zeros = b.const(np.zeros(bias.shape, codes.dtype))
-        weights = _op("DequantizeLinear", weights, b.const(codes), scale, zeros, axis=0)
-        bias = _op("DequantizeLinear", bias, b.const(np.rint(bias.value / step), "int32"), step, axis=0)
-        return node.with_inputs([x, weights, bias])
-
-    return graph.rewrite(rule)
+    return onnx_node("Mul", node, x, y)
 
 
 def _compare(node: Node) -> Node:
     above, below = (
-        _op("Cast", node, _op(op, node, *node.inputs, dtype="bool"), to=element_type("float32"))
+        onnx_node("Cast", node, onnx_node(op, node, *node.inputs, dtype="bool"), to=element_type("float32"))
         for op in ("Greater", "Less")
     )
-    return _op("Sub", node, above, below)
+    return onnx_node("Sub", node, above, below)
 
 
 def _scatter(node: Node) -> Node:
     x, indices, updates = node.inputs
     reduction = next(name for name, kind in SCATTER_KINDS.items() if kind == node.attrs["kind"])
-    spread = _op("Expand", updates, indices, list(updates.shape), dtype=indices.dtype)
-    return _op("ScatterElements", node, x, spread, updates, axis=1, reduction=reduction)
+    spread = onnx_node("Expand", updates, indices, list(updates.shape), dtype=indices.dtype)
+    return onnx_node("ScatterElements", node, x, spread, updates, axis=1, reduction=reduction)
 
 
 def _max(node: Node) -> Node:
     x, y = node.inputs
-    return _op("Relu", node, x) if _scalar(y) == 0 and x.shape == node.shape else _op("Max", node, x, y)
+    return (
+        onnx_node("Relu", node, x)
+        if _scalar(y) == 0 and x.shape == node.shape
+        else onnx_node("Max", node, x, y)
+    )
 
 
 def _min(node: Node) -> Node:
     x, y = node.inputs
     if x.op == "Relu" and (high := _scalar(y)) and high > 0 and x.shape == node.shape:
-        return _op("Clip", node, x.inputs[0], 0.0, high)
-    return _op("Min", node, x, y)
+        return onnx_node("Clip", node, x.inputs[0], 0.0, high)
+    return onnx_node("Min", node, x, y)
 
 
 def _grid(node: Node, dtype: str) -> tuple[list[Node], dict[str, Any]] | None:
@@ -144,19 +131,19 @@ def _quantize(node: Node) -> Node:
     (x, scale, zero), low, high = node.inputs, node.attrs["low"], node.attrs["high"]
     if grid := _grid(node, node.dtype):
         if high < np.iinfo(node.dtype).max:  # fewer than 8 bits
-            x = _op("Max", x, x, (low - zero.value) * scale.value)
-            x = _op("Min", x, x, (high - zero.value) * scale.value)
-        return _op("QuantizeLinear", node, x, *grid[0], **grid[1])
-    steps = _op("Round", x, _op("Add", x, _op("Div", x, x, scale), zero))
-    return _op("Cast", node, _op("Clip", x, steps, low, high), to=element_type(node.dtype))
+            x = onnx_node("Max", x, x, (low - zero.value) * scale.value)
+            x = onnx_node("Min", x, x, (high - zero.value) * scale.value)
+        return onnx_node("QuantizeLinear", node, x, *grid[0], **grid[1])
+    steps = onnx_node("Round", x, onnx_node("Add", x, onnx_node("Div", x, x, scale), zero))
+    return onnx_node("Cast", node, onnx_node("Clip", x, steps, low, high), to=element_type(node.dtype))
 
 
 def _dequantize(node: Node) -> Node:
     codes, scale, zero = node.inputs
     if grid := _grid(node, codes.dtype):
-        return _op("DequantizeLinear", node, codes, *grid[0], **grid[1])
-    values = _op("Cast", node, codes, to=element_type("float32"))
-    return _op("Mul", node, _op("Sub", node, values, zero), scale)
+        return onnx_node("DequantizeLinear", node, codes, *grid[0], **grid[1])
+    values = onnx_node("Cast", node, codes, to=element_type("float32"))
+    return onnx_node("Mul", node, onnx_node("Sub", node, values, zero), scale)
 
 
 def _slice(node: Node) -> Node:
@@ -166,31 +153,33 @@ def _slice(node: Node) -> Node:
         if (step, n) != (1, x.shape[axis]):
             end = start + n * step
             bounds.append((start, end if end >= 0 else -x.shape[axis] - 1, axis, step))
-    return _op("Slice", node, x, *map(list, zip(*bounds, strict=True)))
+    return onnx_node("Slice", node, x, *map(list, zip(*bounds, strict=True)))
 
 
 def _broadcast(node: Node) -> Node:
     x = node.inputs[0]
-    return _op("Expand", node, x, [1 if n == m else m for n, m in zip(x.shape, node.shape, strict=True)])
+    return onnx_node(
+        "Expand", node, x, [1 if n == m else m for n, m in zip(x.shape, node.shape, strict=True)]
+    )
 
 
 def _select(node: Node) -> Node:
     condition, *branches = node.inputs
-    return _op("Where", node, _op("Greater", condition, condition, 0.0, dtype="bool"), *branches)
+    return onnx_node("Where", node, onnx_node("Greater", condition, condition, 0.0, dtype="bool"), *branches)
 
 
 def _reshape(node: Node) -> Node:
-    return _op("Reshape", node, *node.inputs, [-1, *node.shape[1:]][: node.rank])
+    return onnx_node("Reshape", node, *node.inputs, [-1, *node.shape[1:]][: node.rank])
 
 
 def _pad(node: Node) -> Node:
     x, fill = node.inputs
-    scalar = b.const(fill.value.flat[0]) if fill.is_const else _op("Reshape", fill, fill, [])
-    return _op("Pad", node, x, ends(node.attrs["padding"]), scalar)
+    scalar = b.const(fill.value.flat[0]) if fill.is_const else onnx_node("Reshape", fill, fill, [])
+    return onnx_node("Pad", node, x, ends(node.attrs["padding"]), scalar)
 
 
 def _same_operands(op: str, node: Node) -> Node:
-    return _op(op, node, *node.inputs)
+    return onnx_node(op, node, *node.inputs)
 
 
 # Any other primitive is the ONNX op of the same name.
@@ -209,11 +198,11 @@ _RULES: dict[str, Callable[[Node], Node]] = {
     "broadcast": _broadcast,
     "reshape": _reshape,
     "pad": _pad,
-    "cast": lambda node: _op("Cast", node, *node.inputs, to=element_type(node.dtype)),
-    "transpose": lambda node: _op("Transpose", node, *node.inputs, perm=node.attrs["axes"]),
-    "concat": lambda node: _op("Concat", node, *node.inputs, axis=node.attrs["axis"]),
-    "gather": lambda node: _op("Gather", node, *node.inputs, axis=node.attrs["axis"]),
-    "reduce": lambda node: _op(
+    "cast": lambda node: onnx_node("Cast", node, *node.inputs, to=element_type(node.dtype)),
+    "transpose": lambda node: onnx_node("Transpose", node, *node.inputs, perm=node.attrs["axes"]),
+    "concat": lambda node: onnx_node("Concat", node, *node.inputs, axis=node.attrs["axis"]),
+    "gather": lambda node: onnx_node("Gather", node, *node.inputs, axis=node.attrs["axis"]),
+    "reduce": lambda node: onnx_node(
         f"Reduce{node.attrs['kind'].capitalize()}", node, *node.inputs, list(node.attrs["axes"])
     ),
 }

@@ -11,9 +11,10 @@ from relayq.graph import Graph, Node
 from relayq.graph import build as b
 from relayq.kernels.jit import compile_graph
 from relayq.onnx_io.call import element_type
+from relayq.onnx_io.operands import with_fusable_operands
 from relayq.onnx_io.protos import rename, static_type
 from relayq.onnx_io.reader import Frontend, read
-from relayq.onnx_io.translate import OPSET, to_onnx_ops, with_integer_biases
+from relayq.onnx_io.translate import OPSET, to_onnx_ops
 
 
 class KeepAsOnnx:
@@ -52,7 +53,7 @@ def write(graph: Graph, original: onnx.ModelProto, batch: str | None) -> onnx.Mo
 
     `batch` is a symbol for the first axis of them all.
     """
-    graph = with_integer_biases(to_onnx_ops(graph))
+    graph = with_fusable_operands(to_onnx_ops(graph))
     opsets = {entry.domain: entry.version for entry in original.opset_import if entry.domain != "ai.onnx"}
     opsets[""] = max(opsets.get("", 0), OPSET)
     output_names = [value.name for value in original.graph.output]

@@ -20,6 +20,8 @@ from relayq.passes.sensitivity import fragile
 TINY = 4096
 # A constant of this size stands for "infinitely far", as -10000 does in BERT's masks.
 MASK_SIZE = 1000
+# In products for each result.
+SHORT_SUM = 128
 FOR_RUNTIMES = "for_runtimes"
 """The attribute of a graph that is to be exported to other runtimes."""
 
@@ -102,41 +104,44 @@ class _Policy:
 
 
 class _RuntimePolicy(_Policy):
-    """ONNX Runtime runs a conv, an add, a product or a pool in 8 bits only if its result is rounded too."""
+    """ONNX Runtime runs a conv, an add or a pool in 8 bits only if its result is rounded too."""
 
     def __init__(self, graph: Graph) -> None:
         super().__init__(graph)
-        in_8_bits = {
-            node for node in graph.nodes if is_quantized(node) and node.info and "conv" in node.info.op
-        }
         for node in graph.nodes:
-            variables = {x for x in node.inputs if not x.is_const}
-            if node.op in ("add", "mul", "pool") and variables and variables <= self.required:
-                in_8_bits.update([node] if len(variables) > 1 or node.op == "pool" else [])
-            if node in in_8_bits and (end := self._with_activation(node)) not in self.exact | self.fragile:
-                self.required.add(end)
-            # The gate of a squeeze-and-excitation, so that the product with it is 8-bit too.
-            if (
-                node.op == "mul"
-                and len(variables) > 1
-                and node.inputs[0] in self.required
-                and _is_tiny(node.inputs[1])
-            ):
-                self.required.add(node.inputs[1])
-                self.required.add(self._with_activation(node))
+            if self._could_run_in_8_bits(node):
+                end = self._with_activation(node)
+                self.required.update(() if end in self.fragile or end in graph.outputs else [end])
+
+    def _could_run_in_8_bits(self, node: Node) -> bool:
+        if node.op == "conv":
+            is_conv = is_quantized(node) and bool(node.info and "conv" in node.info.op)
+            has_pixels = math.prod(node.inputs[0].shape[1:-1]) > 1
+            return is_conv and has_pixels and not self._is_cheap_before_a_curve(node)
+        variables = {x for x in node.inputs if not x.is_const}
+        return (node.op == "pool" or (node.op == "add" and len(variables) > 1)) and variables <= self.required
+
+    def _is_cheap_before_a_curve(self, conv: Node) -> bool:
+        """An activation such as SiLU runs in float.
+
+        A short sum saves less than conversions around it cost.
+        """
+        end = self._with_activation(conv)
+        is_curved = any(user.op in ("mul", "sigmoid", "tanh", "erf") for user in self.graph.users[end])
+        return is_curved and math.prod(conv.inputs[1].shape[1:]) < SHORT_SUM
 
     def _with_activation(self, node: Node) -> Node:
-        """The end of the bias, relu and cap that follow a node, which a runtime makes part of it."""
+        """The end of the bias, factor, relu and cap that follow a node, which a runtime makes part of it."""
         while len(users := self.graph.users[node]) == 1 and node not in self.graph.outputs:
             (user,) = users
-            if user.op not in ("add", "max", "min") or not user.inputs[1].is_const:
+            if user.op not in ("add", "mul", "max", "min") or not user.inputs[1].is_const:
                 break
             node = user
         return node
 
     def reads_rounded(self, user: Node, source: Node) -> bool:
         is_float_anyway = source.op == "input" or source in self.normalized
-        return not is_float_anyway and not _reads_exactly(user, self.exact) and source not in self.fragile
+        return not is_float_anyway and source not in self.fragile
 
 
 def _unbounded(graph: Graph) -> set[Node]:

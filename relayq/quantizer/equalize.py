@@ -31,7 +31,7 @@ def equalize(graph: Graph, samples: Sequence[Sequence[np.ndarray]], opaque: Opaq
     rounded = [x for x in dict.fromkeys(plain.outputs[len(graph.outputs) :]) if x.shape[-1] > 4]
     plain = plain.with_outputs(plain.outputs[: len(graph.outputs)])
     gains = _gains(plain, dict(zip(rounded, _reaches(plain, rounded, samples, opaque), strict=True)))
-    return mark_tensors(simplify(_with_gains(plain, gains)))
+    return mark_tensors(simplify(_with_gains(plain, gains, set(rounded))))
 
 
 def _reaches(
@@ -66,19 +66,20 @@ def _carried(node: Node) -> tuple[Node, ...]:
     return (x,) if node.op == "reshape" or is_neutral_fill else ()
 
 
-def _families(graph: Graph) -> list[set[Node]]:
-    family = {node: {node} for node in graph.nodes}
-    for node in graph.nodes:
-        for source in _carried(node):
-            if family[source] is not family[node]:
-                family[source] |= family[node]
-                family.update(dict.fromkeys(family[node], family[source]))
+def _families(graph: Graph, rounded: Iterable[Node]) -> list[set[Node]]:
+    """The rounded tensors with those that carry gains into them, in sets that must share their gains."""
+    family = {node: {node} for node in rounded}
+    for node in reversed(graph.nodes):
+        for source in _carried(node) if node in family else ():
+            if family.setdefault(source, {source}) is not family[node]:
+                family[node] |= family[source]
+                family.update(dict.fromkeys(family[source], family[node]))
     return list({id(members): members for members in family.values()}.values())
 
 
 def _gains(graph: Graph, reaches: dict[Node, np.ndarray]) -> dict[Node, np.ndarray]:
     gains: dict[Node, np.ndarray] = {}
-    for family in _families(graph):
+    for family in _families(graph, reaches):
         measured = [
             reaches[x] / reaches[x].max() for x in family if x in reaches and 0 < reaches[x].max() < np.inf
         ]
@@ -98,7 +99,7 @@ def _has_filters(node: Node) -> bool:
     return node.op == "conv" and node.inputs[1].is_const and node.inputs[1].rank == node.rank
 
 
-def _with_gains(graph: Graph, gains: dict[Node, np.ndarray]) -> Graph:
+def _with_gains(graph: Graph, gains: dict[Node, np.ndarray], rounded: set[Node]) -> Graph:
     divided: dict[Node, Node] = {}
 
     def whole(node: Node) -> Node:
@@ -113,16 +114,18 @@ def _with_gains(graph: Graph, gains: dict[Node, np.ndarray]) -> Graph:
                 b.const(times_channels(inputs[1].value, gains[node.inputs[0]])),
             )
         if carried and node.op in ("add", "max", "min") and inputs[1].is_const:
-            inputs[1] = _divided_constant(node.op, inputs[1].value, gains[node])
+            inputs[1] = inputs[1] if _is_limit(node, rounded) else b.const(inputs[1].value / gains[node])
         result = node.with_inputs(inputs)
         divided[node] = b.div(result, gains[node]) if node in gains and not carried else result
     return graph.with_outputs(map(whole, graph.outputs))
 
 
-def _divided_constant(op: str, value: np.ndarray, gains: np.ndarray) -> Node:
-    """A relu's zero and its cap stay one number, which runtimes fuse.
+def _is_limit(node: Node, rounded: set[Node]) -> bool:
+    """A relu's zero and the cap of a rounded tensor stay one number, which runtimes fuse.
 
     Gains are at most 1 and follow the channels' reach, so what the cap then cuts off was never seen.
     """
-    is_limit = value.size == 1 and (value.item() > 0 if op == "min" else op == "max" and value.item() == 0)
-    return b.const(value if is_limit else value / gains)
+    value = node.inputs[1].value
+    if value.size > 1:
+        return False
+    return value.item() > 0 and node in rounded if node.op == "min" else value.item() == 0

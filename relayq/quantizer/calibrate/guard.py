@@ -16,6 +16,7 @@ from relayq.errors import RelayqError
 from relayq.graph.node import Graph
 from relayq.kernels.jit import BadValue
 from relayq.numerics.error import WORST
+from relayq.passes.marks import FOR_RUNTIMES
 from relayq.quantizer.calibrate.decisions import Decisions
 from relayq.quantizer.calibrate.fit import LayerFit
 from relayq.quantizer.calibrate.judging import Outputs, Verdict
@@ -73,6 +74,11 @@ class Guard:
         config = self.network.config
         return config.max_error or (None if config.metric else LIMIT)
 
+    @property
+    def _tolerated(self) -> float:
+        """In another runtime a float layer also splits the 8-bit kernels around it, so fewer are worth it."""
+        return LIMIT if self.network.graph.attrs.get(FOR_RUNTIMES) else TOLERATED
+
     def choose(self) -> dict[int, str]:
         """The layers to keep in float, and why."""
         config = self.network.config
@@ -80,13 +86,13 @@ class Guard:
         if not has_budget and not (config.guard and all(map(_has_default_numerics, self.network.layers))):
             return {}
         search = self._by_users_budget if has_budget else self._by_default
-        if self._meets_users_budget(()) if has_budget else self.error(()) <= TOLERATED:
+        if self._meets_users_budget(()) if has_budget else self.error(()) <= self._tolerated:
             return {}
         self._on_kernels = False
         raised = search()
         simulated = self.error(raised)
         self._on_kernels = True
-        tolerated = min(max(TOLERATED, AGREEMENT * simulated), LIMIT)
+        tolerated = min(max(self._tolerated, AGREEMENT * simulated), LIMIT)
         if not (self._meets_users_budget(raised) if has_budget else self.error(raised) <= tolerated):
             raised = search()
         if not raised:
@@ -110,7 +116,7 @@ class Guard:
         return [] if self._meets_users_budget(()) else self._search(self._ranked, self._meets_users_budget)
 
     def _by_default(self) -> list[int]:
-        if self.error(()) <= TOLERATED:
+        if self.error(()) <= self._tolerated:
             return []
         spare = FLOAT_SHARE * sum(self._macs.values())
         remaining = max(sum(self._noise.values()), GOAL**2)
