@@ -38,6 +38,7 @@ setup(
             "nvidia-cuda-cuobjdump",
             "nvidia-cuda-nvdisasm",
             "onnxruntime",
+            "openvino",
             "pytest>=9",
             "setuptools>=77",
         ],

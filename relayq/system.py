@@ -52,6 +52,23 @@ def _core_of(cpu: int) -> str:
     return siblings.read_text() if siblings.exists() else str(cpu)
 
 
+def undo_tvm_pinning() -> None:
+    """Stock TVM's pool confines the thread that starts it to the first CPUs, by default half of them.
+
+    It shows by its workers, one on each of those CPUs but the first. What the thread had before is lost.
+    """
+    own = os.sched_getaffinity(0)
+    if len(own) in (1, os.cpu_count()):
+        return
+    pinned: set[int] = set()
+    for task in Path("/proc/self/task").iterdir():
+        with contextlib.suppress(ProcessLookupError):
+            cpus = os.sched_getaffinity(int(task.name))
+            pinned |= cpus if len(cpus) == 1 else set()
+    if pinned == own - {min(own)} and "libtvm" in Path("/proc/self/maps").read_text():
+        os.sched_setaffinity(0, range(os.cpu_count() or 1))
+
+
 @functools.cache
 def cpu_quota() -> int | None:
     """The cores' worth of time that this process's container is allowed, if it has a limit."""

@@ -4,6 +4,9 @@ The faults of calibration are in tests/accuracy, those of CUDA in tests/cuda, th
 tests/layers, and those of tuning logs in tests/hosts/test_autotvm.py.
 """
 
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 import stock
@@ -12,7 +15,7 @@ from stock import const, nn, op, relative_error
 import relayq
 from relayq import hosts
 from relayq.graph.node import post_order
-from relayq.graph.ops import evaluate
+from relayq.hosts.rules import RULES
 
 SHAPE = (1, 8, 6, 6)
 
@@ -29,7 +32,7 @@ def x():
 
 @pytest.fixture(params=["static", pytest.param("dynamic", marks=pytest.mark.slow)])
 def check(request):
-    """Quantizes, builds and runs a module; returns it with its results, once they are close to float."""
+    """Quantizes, builds and runs a module. Returns it with its results, if those are near stock TVM's."""
 
     def run(mod, *arrays, tolerance=0.05, **options):
         graph = hosts.current().lift(mod)
@@ -38,7 +41,7 @@ def check(request):
         with relayq.qconfig(guard=False, **options):
             quantized = relayq.quantize(mod, dataset=dataset if request.param == "static" else None)
         results = stock.run(quantized, *arrays)
-        for actual, expected in zip(results, evaluate(graph, *arrays), strict=True):
+        for actual, expected in zip(results, stock.run(mod, *arrays, opt_level=0), strict=True):
             assert relative_error(actual, expected) < tolerance
         return quantized, results
 
@@ -134,3 +137,74 @@ def test_zero_survives_an_activation_exactly(check, draw, x):
     stored = [nn.conv2d(y, const(np.eye(8).reshape(8, 8, 1, 1))) for y in activated]
     _, results = check(stock.module([x], activated + stored), bias_correction=False)
     assert [result.min() for result in results] == [0] * 4
+
+
+def test_a_failed_assertion_in_a_users_rule_is_raised(x, monkeypatch):
+    def rule(call):
+        assert call.args[0].rank == 2, "the user's own check"
+
+    monkeypatch.setitem(RULES, "tanh", None)
+    relayq.register_rule("tanh", rule)
+    with pytest.raises(AssertionError, match="the user's own check"):
+        relayq.layers(stock.module([x], op.tanh(x)))
+
+
+def test_a_cpu_model_may_have_an_input_named_cuda(tmp_path):
+    named = stock.var("cuda", (3,))
+    mod, values = stock.module([named], op.negative(named)), np.float32([1, 2, 3])
+    stock.build(mod).export_library(str(tmp_path / "stock.so"))
+    for model in (relayq.build(mod).model, relayq.load(tmp_path / "stock.so")):
+        assert model.device == "cpu"
+        np.testing.assert_array_equal(model(values), -values)
+
+
+@pytest.mark.parametrize("dtype", ["int8", "int32", "int64"])
+def test_integer_division_by_a_negative_constant(dtype):
+    whole, values = stock.var("whole", (32,), dtype), np.arange(-16, 16).astype(dtype)
+    results = [each(whole, const(-3, dtype)) for each in (op.floor_mod, op.floor_divide, op.mod)]
+    expected = values % -3, values // -3, np.fmod(values, -3)
+    np.testing.assert_array_equal(relayq.build(stock.module([whole], results))(values), expected)
+
+
+@pytest.mark.relay
+@pytest.mark.slow
+def test_inputs_that_share_a_name():
+    from tvm.relay import testing
+
+    mod, params = testing.lstm.get_workload(2, 8)
+    dataset = [
+        {"data": stock.Weights(i).normal(1, 8), "data_1": stock.Weights(-i % 99).normal(1, 8)}
+        for i in range(8)
+    ]
+    library = relayq.build(relayq.quantize(mod, params, dataset))
+    assert relative_error(library(**dataset[1]), relayq.build(mod, params=params)(**dataset[1])) < 0.1
+
+
+@pytest.mark.relay
+@pytest.mark.slow
+def test_a_qnn_module_after_a_stock_build_of_it():
+    """In a process of its own, since TVM settles how it lowers a requantize at the first one."""
+    script = """
+import numpy as np, relayq, tvm
+from tvm import relay
+from tvm.relay import const as c, qnn
+x = relay.var("x", shape=(1, 8), dtype="uint8")
+sums = qnn.op.dense(x, c(np.ones((16, 8), "int8")), c(1), c(0), c(0.5), c(0.5), 16)
+mod = tvm.IRModule.from_expr(qnn.op.requantize(sums, c(0.25), c(0), c(0.5), c(5), out_dtype="uint8"))
+with tvm.transform.PassContext(opt_level=3, config={"tir.disable_cse_tir": True}):
+    relay.build(mod, "llvm -mcpu=haswell")
+assert (relayq.build(relayq.quantize(mod))(np.full((1, 8), 3, "uint8")) == 13).all()
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)
+
+
+@pytest.mark.slow
+def test_a_users_cuda_compiler_stays():
+    script = """
+import tvm
+register = getattr(tvm, "register_global_func", None) or tvm.register_func
+register("tvm_callback_cuda_compile", lambda *arguments: "mine", override=True)
+import relayq
+assert tvm.get_global_func("tvm_callback_cuda_compile")("") == "mine"
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)

@@ -82,6 +82,7 @@ OPS: dict[str, Op] = {
     # changes of type
     "cast": Op(Kind.ELEMENTWISE, lambda node, x: x.astype(node.dtype)),
     "narrow": Op(Kind.ELEMENTWISE, lambda node, x: ref.narrow(x, node.dtype)),
+    # If it is `imported`, it divides and rounds to the bit as ONNX says. Otherwise a tie may go either way.
     "quantize": Op(Kind.ELEMENTWISE, ref.quantize, {"low": int, "high": int}, {"imported": bool}),
     "dequantize": Op(Kind.ELEMENTWISE, ref.dequantize),
     "reshape": Op(Kind.VIEW, lambda node, x: x.reshape(node.shape)),

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import re
+import threading
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -120,11 +122,22 @@ def opaque_compiler(
         call: HostCall = node.attrs["call"]
         constants = tuple(source if source.is_const else None for source in node.inputs)
         if constants not in call.compiled:
-            call.compiled[constants] = compile_call(call, constants)
+            call.compiled[constants] = _one_at_a_time(compile_call(call, constants))
         run = call.compiled[constants]
         return lambda *values: run(*(x for x, known in zip(values, constants, strict=True) if not known))
 
     return compile_opaque
+
+
+def _one_at_a_time(function: Callable[..., Any]) -> Callable[..., Any]:
+    """A host's executor has one set of buffers."""
+    lock = threading.Lock()
+
+    def locked(*arguments: Any) -> Any:
+        with lock:
+            return function(*arguments)
+
+    return locked
 
 
 def flatten(value: Value) -> Iterator[Any]:
@@ -233,7 +246,23 @@ def finish(
     """The graph of a main function whose body has been lifted."""
     origin = Origin(mod, map_value(lambda _: None, results))
     graph = Graph(tuple(inputs), tuple(flatten(results)), {encoding.ORIGIN: origin})
-    return _fold_opaque(encoding.read_graph_attributes(mod, graph), compile_opaque)
+    return _fold_opaque(encoding.read_graph_attributes(mod, _with_distinct_inputs(graph)), compile_opaque)
+
+
+def _with_distinct_inputs(graph: Graph) -> Graph:
+    """Inputs are fed by name, so a second "data" becomes "data_1"."""
+    names, seen = {node.name for node in graph.inputs}, set()
+    renamed: dict[Node, Node] = {}
+    for node in graph.inputs:
+        if node.name in seen:
+            name = next(name for i in itertools.count(1) if (name := f"{node.name}_{i}") not in names)
+            renamed[node] = replace(node, name=name)
+            names.add(name)
+        seen.add(node.name)
+    if not renamed:
+        return graph
+    graph = graph.rewrite(lambda old, node: renamed.get(old, node))
+    return replace(graph, inputs=tuple(renamed.get(node, node) for node in graph.inputs))
 
 
 def parameter(name: str, declared: Type, params: Mapping[str, Any], variable: Any) -> Value:

@@ -1,11 +1,13 @@
 """The precautions that a kernel takes. It goes without one only where intervals prove that it may."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from relayq.graph.codec import storable
 from relayq.graph.layer import Layer, Operand
 from relayq.graph.node import Graph, Node
+from relayq.graph.view import View
 from relayq.passes import intervals
 from relayq.passes.intervals import Interval
 
@@ -38,6 +40,8 @@ NO_CARE = Care()
 def assign_care(graph: Graph) -> Graph:
     """Give each kernel the care that it needs."""
     known: dict[Node, Interval] = {}
+    screens = {node: dict(_screened(node)) for node in graph.nodes if node.op == "kernel"}
+    screened = {source: finite for each in screens.values() for source, finite in each.items()}
 
     def of_tensor(node: Node) -> Interval:
         if node not in known:
@@ -53,7 +57,14 @@ def assign_care(graph: Graph) -> Graph:
         def read(operand: Operand) -> Interval:
             source = old.inputs[operand.source]
             is_in_table = source.is_const and operand in layer.operands
-            return _of_constant(source, operand) if is_in_table else of_tensor(source)
+            found = (
+                Interval.of_values(_distinct(operand.view).read(source.value))
+                if is_in_table
+                else of_tensor(source)
+            )
+            if source in screened and source not in screens[old]:  # Otherwise the whole call fails anyway.
+                found = replace(found, nan=False, infinite=found.infinite and not screened[source])
+            return found
 
         steps = intervals.of_program(layer, read)
         known[old] = intervals.union([steps[-1], read(layer.frame.fill)]) if layer.frame else steps[-1]
@@ -63,10 +74,29 @@ def assign_care(graph: Graph) -> Graph:
     return graph.rewrite(assign)
 
 
-def _of_constant(constant: Node, operand: Operand) -> Interval:
-    view = operand.view
-    distinct = tuple(n if stride else 1 for n, stride in zip(view.shape, view.strides, strict=True))
-    return Interval.of_values(replace(view, shape=distinct).read(constant.value))
+def _screened(node: Node) -> Iterator[tuple[Node, bool]]:
+    """The tensors of which a kernel refuses any NaN, each with whether it refuses any infinity too.
+
+    It does if its scale is measured from the values that it rounds: infinity over infinity is NaN.
+    """
+    layer: Layer = node.attrs["kernel"].layer
+    if layer.core or not layer.program or layer.program[-1].op != "narrow":
+        return
+    ops = {step.op for step in layer.program}
+    if ops <= {"load", "add", "sub", "mul", "fma", "div", "max", "min", "narrow"}:
+        divisors = [layer.program[step.args[1]] for step in layer.program if step.op == "div"]
+        is_measured = any(step.op == "load" for step in divisors)
+        for operand in layer.operands:
+            source = node.inputs[operand.source]
+            if not source.is_const and math.prod(_distinct(operand.view).shape) == source.size:
+                yield source, is_measured
+
+
+def _distinct(view: View) -> View:
+    """Without the repeats that broadcasting adds."""
+    return replace(
+        view, shape=tuple(n if stride else 1 for n, stride in zip(view.shape, view.strides, strict=True))
+    )
 
 
 def _care_for(layer: Layer, steps: Sequence[Interval], indices: Interval | None) -> Care:
@@ -94,24 +124,22 @@ def _care_for(layer: Layer, steps: Sequence[Interval], indices: Interval | None)
 
 def _shows_approximation(layer: Layer, steps: Sequence[Interval]) -> bool:
     """A small relative error stays small unless most of the value is cancelled, or it decides something."""
-    approximate: set[int] = set()
-    shifted: set[int] = set()
+    # For each step that follows from an approximation, how much has been added to that, in the step's units.
+    shifts: dict[int, float] = {}
+
+    def loaded_size(args: Sequence[int], otherwise: float) -> float:
+        return max((steps[i].size for i in args if layer.program[i].op == "load"), default=otherwise)
+
     for number, step in enumerate(layer.program):
-        args = set() if step.op == "load" else set(step.args)
-        if step.op in ("round", "cast") and args & approximate:
+        inherited = [shifts[i] for i in step.args if i in shifts and step.op != "load"]
+        if not inherited:
+            shifts.update({number: 0} if step.op in _APPROXIMATED else {})
+            continue
+        decides = step.op in ("round", "cast") or (step.op == "select" and step.args[0] in shifts)
+        if decides or (step.op in ("div", "sqrt", "log", "exp") and shifts.get(step.args[-1])):
             return True
-        if step.op == "select" and step.args[0] in approximate:
-            return True
-        if step.op in ("div", "sqrt", "log", "exp") and step.args[-1] in shifted:
-            return True
-        if step.op in _APPROXIMATED or args & approximate:
-            approximate.add(number)
-        is_sum = step.op in ("add", "sub", "fma")
-        if (is_sum and args & approximate) or (args & shifted and step.op != "row_sum"):
-            shifted.add(number)
-        if is_sum and args & approximate:
-            addends = step.args[-1:] if step.op == "fma" else step.args
-            loaded = [steps[i] for i in addends if layer.program[i].op == "load"]
-            if any(each.size > LARGEST_SHIFT for each in loaded):
-                return True
-    return False
+        factors = {"mul": step.args, "fma": step.args[:2]}.get(step.op, ())
+        addends = {"add": step.args, "sub": step.args, "fma": step.args[2:]}.get(step.op, ())
+        scaled = max(inherited) and max(inherited) * loaded_size(factors, 1)
+        shifts[number] = 0 if step.op == "row_sum" else scaled + loaded_size(addends, 0)
+    return shifts.get(len(layer.program) - 1, 0) > LARGEST_SHIFT

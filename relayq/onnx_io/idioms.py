@@ -93,7 +93,8 @@ def _gelu(node: Node) -> Idiom | None:
     if node.op != "mul":
         return None
     x, gate = node.inputs
-    for step, factor in ((_undo(gate, "add", 1), 2), (_undo(_undo(gate, "add", 0.5), "mul", 0.5), 1)):
+    halved = _undo(_undo(gate, "add", 0.5), "mul", 0.5) or _undo(_undo(gate, "mul", 0.5), "add", 1)
+    for step, factor in ((_undo(gate, "add", 1), 2), (halved, 1)):
         if step and step.op == "erf" and _undo(step.inputs[0], "mul", math.sqrt(0.5)) is x:
             return Idiom("Gelu", x, {}, factor)
     return None

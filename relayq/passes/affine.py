@@ -5,8 +5,8 @@
 Merging factors, or a multiply with its add, changes a result by a few units in the last place. It is done
 unless the value decides something. Moving a shift past a factor or another shift errs by 2^-24 of that
 shift, which may be far more than the result. It is done only where that is far below a step of rounding: on
-terms that are codes or their sums, and for small shifts on the way to an 8-bit result. It is never done to a
-value that is `fragile`.
+the integer sums of a layer, and for codes and small shifts on the way to an 8-bit result. It is never done to
+a value that is `fragile`.
 """
 
 from __future__ import annotations
@@ -16,7 +16,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from relayq.graph import build as b
-from relayq.graph.node import Graph, Node, post_order
+from relayq.graph.node import Graph, Node
 from relayq.passes.sensitivity import deciding, fragile
 
 ZERO, ONE, INFINITY = (np.array(value, "float64") for value in (0, 1, np.inf))
@@ -24,8 +24,6 @@ ZERO, ONE, INFINITY = (np.array(value, "float64") for value in (0, 1, np.inf))
 MAX_FOLDED = 4096
 # Moving a shift of this many steps errs by 2^-12 of one.
 SMALL_SHIFT = 4096
-# The name of the placeholder for a conv's result.
-SUMS = "sums"
 
 
 @dataclass(frozen=True)
@@ -50,6 +48,10 @@ class Affine:
         return all(
             term.op == "cast" and term.inputs[0].dtype in (*b.INT8_TYPES, "int32") for term, _ in self.terms
         )
+
+    @property
+    def has_sums(self) -> bool:
+        return any(term.op == "cast" and term.inputs[0].dtype == "int32" for term, _ in self.terms)
 
     @property
     def summable(self) -> bool:
@@ -132,18 +134,13 @@ def _spell_out(node: Node) -> Node:
     if node.op == "dequantize":
         values = b.cast(x, "float32")
         return b.mul(b.add(values, -zero.value) if zero.is_const else b.sub(values, zero), scale)
-    if node.attrs.get("imported") and not _follows_sums(x):
-        # Codes that are only added, averaged or rescaled often land halfway, so ties must go as ONNX says.
+    if node.attrs.get("imported"):
         steps = b.add(b.elementwise("round", b.div(x, scale)), zero)
     else:
         steps = b.add(
             b.mul(x, 1 / scale.value.astype("float64") if scale.is_const else b.div(1.0, scale)), zero
         )
     return b.narrow(b.minimum(b.maximum(steps, node.attrs["low"]), node.attrs["high"]), node.dtype)
-
-
-def _follows_sums(x: Node) -> bool:
-    return any(node.op == "input" and node.name == SUMS for node in post_order([x]))
 
 
 def _as_gate(node: Node) -> Node | None:
@@ -207,7 +204,7 @@ def _fold(expression: Graph, exact: set[Node], delicate: set[Node]) -> Graph:
             return True
         if node in exact or (node in delicate and (before.shift.any() or before.clamped)):
             return False
-        if not before.shift.any() or after.is_of_codes:
+        if not before.shift.any() or (after.is_of_codes and (ends_in_codes or after.has_sums)):
             return True
         return ends_in_codes and max(np.abs(before.shift).max(), np.abs(after.shift).max()) < SMALL_SHIFT
 

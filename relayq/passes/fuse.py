@@ -11,7 +11,7 @@ from relayq.graph.layer import Core, Layer, Operand, Step
 from relayq.graph.node import Graph, Node, Window, post_order
 from relayq.graph.ops import Kind, kind, value_of
 from relayq.graph.view import View
-from relayq.passes.affine import SUMS, shorten
+from relayq.passes.affine import shorten
 from relayq.passes.groups import Group, Storage, find_groups
 from relayq.passes.sensitivity import deciding, fragile
 
@@ -107,7 +107,7 @@ class _LayerBuilder:
             elif node.is_const:
                 copies[node] = node
             else:
-                copies[node] = b.placeholder(SUMS if node.op == "conv" else "", node.shape, node.dtype)
+                copies[node] = b.placeholder("", node.shape, node.dtype)
                 leaves[copies[node]] = node
         return Graph(tuple(leaves), (copies[self.group.root],)), leaves
 

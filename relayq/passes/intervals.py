@@ -1,8 +1,13 @@
-"""Interval arithmetic on a layer's program: what each of its values can be, whatever the model is given."""
+"""Interval arithmetic on a layer's program: what each of its values can be, whatever the model is given.
+
+NaNs and infinities are traced from where they arise: inputs, constants, divisions, roots and exponentials.
+Sums and products of finite floats are taken not to overflow.
+"""
 
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 
@@ -10,29 +15,33 @@ import numpy as np
 
 from relayq.graph.layer import Layer, Operand, Step
 
-_LARGEST = float(np.finfo("float32").max)
+# Models write such a constant for infinity, and two of them add up to it.
+_STANDS_FOR_INFINITY = 1e30
 # A float16 scale times an 8-bit code.
 _LARGEST_PACKED_WEIGHT = 65504.0 * 255
 
 
 @dataclass(frozen=True)
 class Interval:
-    """Every value lies from `low` to `high`, or, if `nan` is set, may be NaN."""
+    """Every number lies from `low` to `high`. The flags say whether a value may be NaN, or infinite."""
 
     low: float = -math.inf
     high: float = math.inf
     nan: bool = False
+    infinite: bool = False
 
     @staticmethod
     def of_type(dtype: str) -> Interval:
         if not dtype.startswith(("int", "uint")):
-            return Interval(nan=True)
+            return ANY
         return Interval(float(np.iinfo(dtype).min), float(np.iinfo(dtype).max))
 
     @staticmethod
     def of_values(values: np.ndarray) -> Interval:
         low, high = float(values.min()), float(values.max())
-        return Interval(nan=True) if math.isnan(low) else Interval(low, high)
+        if math.isnan(low):
+            return ANY
+        return Interval(low, high, infinite=max(-low, high) >= _STANDS_FOR_INFINITY)
 
     @property
     def size(self) -> float:
@@ -45,38 +54,45 @@ class Interval:
         return low <= self.low and self.high <= high
 
 
+ANY = Interval(nan=True, infinite=True)
+
+
+def _spanning(values: Sequence[float], *operands: Interval, nan: bool = False) -> Interval:
+    """From the least value to the greatest, with the flags of the operands.
+
+    A NaN among them bounds nothing.
+    """
+    low, high = (-math.inf, math.inf) if any(map(math.isnan, values)) else (min(values), max(values))
+    return Interval(low, high, nan or any(x.nan for x in operands), any(x.infinite for x in operands))
+
+
 def union(intervals: Iterable[Interval]) -> Interval:
-    lows, highs, nans = zip(*((each.low, each.high, each.nan) for each in intervals), strict=True)
-    return Interval(min(lows), max(highs), any(nans))
+    intervals = list(intervals)
+    return _spanning([end for each in intervals for end in (each.low, each.high)], *intervals)
 
 
-def _around(candidates: Sequence[float], *operands: Interval) -> Interval:
-    """The span of the results at the corners. One that is NaN, as `inf - inf` is, proves nothing."""
-    if any(map(math.isnan, candidates)):
-        return Interval(nan=True)
-    low, high = min(candidates), max(candidates)
-    nan = any(operand.nan for operand in operands)
-    return Interval(low if low >= -_LARGEST else -math.inf, high if high <= _LARGEST else math.inf, nan)
+def _corners(operation: Callable[[float, float], float], x: Interval, y: Interval) -> list[float]:
+    return [operation(a, b) for a in (x.low, x.high) for b in (y.low, y.high)]
 
 
 def _add(x: Interval, y: Interval) -> Interval:
-    return _around([a + b for a in (x.low, x.high) for b in (y.low, y.high)], x, y)
+    return _spanning([x.low + y.low, x.high + y.high], x, y, nan=x.infinite and y.infinite)
 
 
 def _mul(x: Interval, y: Interval) -> Interval:
-    if (x.holds(0) and y.size == math.inf) or (y.holds(0) and x.size == math.inf):
-        return Interval(nan=True)
-    return _around([a * b for a in (x.low, x.high) for b in (y.low, y.high)], x, y)
+    zero_times_infinity = (x.holds(0) and y.infinite) or (y.holds(0) and x.infinite)
+    return _spanning(_corners(lambda a, b: a * b if a and b else 0, x, y), x, y, nan=zero_times_infinity)
 
 
 def _div(x: Interval, y: Interval) -> Interval:
     if y.holds(0):
-        return Interval(nan=True)
-    return _around([a / b for a in (x.low, x.high) for b in (y.low, y.high)], x, y)
+        return ANY
+    return _spanning(_corners(operator.truediv, x, y), x, nan=y.nan or (x.infinite and y.infinite))
 
 
 def _exp(x: Interval) -> Interval:
-    return Interval(0, 2 * math.exp(x.high) if x.high < 87 else math.inf, x.nan)
+    overflows = x.high > 87
+    return Interval(0, math.inf if overflows else 2 * math.exp(x.high), x.nan, overflows)
 
 
 def _gate(x: Interval) -> Interval:
@@ -86,21 +102,21 @@ def _gate(x: Interval) -> Interval:
 
 _RULES: dict[str, Callable[..., Interval]] = {
     "add": _add,
-    "sub": lambda x, y: _add(x, Interval(-y.high, -y.low, y.nan)),
+    "sub": lambda x, y: _add(x, replace(y, low=-y.high, high=-y.low)),
     "mul": _mul,
     "div": _div,
     "fma": lambda x, y, z: _add(_mul(x, y), z),
-    "max": lambda x, y: Interval(max(x.low, y.low), max(x.high, y.high), x.nan or y.nan),
-    "min": lambda x, y: Interval(min(x.low, y.low), min(x.high, y.high), x.nan or y.nan),
-    "abs": lambda x: Interval(0, x.size, x.nan),
-    "sqrt": lambda x: Interval(math.sqrt(max(x.low, 0)), math.sqrt(max(x.high, 0)), x.nan or x.low < 0),
+    "max": lambda x, y: _spanning([max(x.low, y.low), max(x.high, y.high)], x, y),
+    "min": lambda x, y: _spanning([min(x.low, y.low), min(x.high, y.high)], x, y),
+    "abs": lambda x: _spanning([0, x.size], x),
+    "sqrt": lambda x: _spanning([math.sqrt(max(end, 0)) for end in (x.low, x.high)], x, nan=x.low < 0),
     "exp": _exp,
     "sigmoid": lambda x: Interval(0, 1, x.nan),
     "tanh": lambda x: Interval(-1, 1, x.nan),
     "erf": lambda x: Interval(-1, 1, x.nan),
     "exp2_gate": _gate,
     "erf_gate": _gate,
-    "round": lambda x: replace(x, low=float(np.rint(x.low)), high=float(np.rint(x.high))),
+    "round": lambda x: _spanning([x.low - 0.5, x.high + 0.5], x),
     "select": lambda condition, x, y: union([x, y]),
     "icompare": lambda x, y: Interval(-1, 1),
     "row_max": lambda x: x,
@@ -129,13 +145,12 @@ def _of_step(layer: Layer, step: Step, args: Sequence[Interval]) -> Interval:
     if step.op == "row_sum":
         return _sum_of(layer.shape[-1], args[0])
     if step.op == "mul" and step.args[0] == step.args[1]:
-        return _around([0, args[0].size * args[0].size], args[0])
+        return _spanning([0, args[0].size * args[0].size], args[0])
     return _RULES[step.op](*args) if step.op in _RULES else whole
 
 
 def _sum_of(count: int, term: Interval) -> Interval:
-    total = _around([0, count * term.low, count * term.high], term)
-    return Interval(nan=True) if total.holds(-math.inf) and total.holds(math.inf) else total
+    return _spanning([0, count * term.low, count * term.high], term, nan=term.infinite)
 
 
 def _of_core(layer: Layer, dtype: str, read: Callable[[Operand], Interval]) -> Interval:

@@ -16,7 +16,21 @@ from relayq.passes.simplify import simplify
 def realize(graph: Graph) -> Graph:
     if any(node.op == "mark" for node in graph.nodes):
         raise RelayqError("realize() needs ranges: run calibrate() between annotate() and realize().")
-    return fuse(simplify(simplify(graph).rewrite(lambda _, node: _realize_layer(node))))
+    graph = simplify(_with_loose_ties(graph))
+    return fuse(simplify(graph.rewrite(lambda _, node: _realize_layer(node))))
+
+
+def _with_loose_ties(graph: Graph) -> Graph:
+    """Imported codes that are only added or rescaled often land halfway between steps. Sums seldom do."""
+    after_sums: set[Node] = set()
+
+    def rule(old: Node, node: Node) -> Node:
+        if old.op == "conv" or (old.op != "quantize" and after_sums.intersection(old.inputs)):
+            after_sums.add(old)
+        is_loose = node.attrs.get("imported") and old.inputs[0] in after_sums
+        return node.with_attrs(imported=False) if is_loose else node
+
+    return graph.rewrite(rule)
 
 
 def _realize_layer(node: Node) -> Node:

@@ -20,6 +20,8 @@ def _decides_on(node: Node) -> tuple[Node, ...]:
     match node.op:
         case "round":
             return () if node.attrs.get("tolerant") else node.inputs
+        case "quantize":
+            return node.inputs[:1] if node.attrs.get("imported") else ()
         case "select":  # On its own sign, as in a leaky relu, a value meets the other branch at zero.
             return () if node.inputs[0] is node.inputs[1] else node.inputs[:1]
         case "cast":

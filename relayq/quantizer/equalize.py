@@ -10,6 +10,7 @@ import numpy as np
 
 from relayq.graph import build as b
 from relayq.graph.node import Graph, Node
+from relayq.graph.ops import Kind, kind
 from relayq.kernels.jit import Opaque, compile_graph
 from relayq.passes.marks import is_quantized, mark_tensors
 from relayq.passes.simplify import simplify, without
@@ -47,8 +48,7 @@ def _reaches(
 def _carried(node: Node) -> tuple[Node, ...]:
     """The inputs that, if divided by some gains, divide the node's result by the same."""
     if (
-        not node.inputs
-        or not node.type
+        kind(node) in (Kind.LEAF, Kind.BARRIER)
         or node.dtype != "float32"
         or node.inputs[0].shape[-1:] != node.shape[-1:]
     ):
@@ -58,7 +58,8 @@ def _carried(node: Node) -> tuple[Node, ...]:
         return node.inputs
     if node.op in ("add", "max", "min") and others[0].is_const and others[0].size in (1, node.shape[-1]):
         return (x,)
-    if node.op == "mul" and x is not others[0] and others[0].size < x.size:  # a constant, or a gate
+    is_channel_gate = node.op == "mul" and others[0].size < x.size and others[0].shape[-1:] == x.shape[-1:]
+    if is_channel_gate or (node.op == "mul" and others[0].is_const):
         return (x,)
     is_neutral_fill = (
         node.op == "pool" and others[0].is_const and np.isin(others[0].value, (0, -np.inf)).all()

@@ -10,7 +10,7 @@ from relayq.runtime.cuda.dlpack import GpuInput, is_on_gpu
 from relayq.runtime.executor import Port
 from relayq.runtime.manifest import Manifest
 
-BAD_VALUE = "a NaN was to be rounded to an integer, or an index was out of range"
+BAD_VALUE = "a NaN was to be rounded to 8 bits, an index was out of range, or an integer was divided by zero"
 """Why a kernel refuses to go on."""
 
 

@@ -2,6 +2,7 @@
 
 import importlib
 import os
+import sys
 import threading
 import weakref
 from collections.abc import Callable, Sequence
@@ -58,6 +59,11 @@ class Model:
             raise inputs.bad_value_error(self.inputs, checked, self._manifest)
         return results[0] if len(results) == 1 else tuple(results)
 
+    def __del__(self) -> None:
+        if getattr(self, "device", None) == "cuda" and not sys.is_finalizing():
+            with keeping_current_gpu():  # Freeing memory also makes GPU 0 current.
+                self.__dict__.clear()
+
     def repeat(self, times: int) -> Any:
         """Run so many more times on the inputs of the last call, with no copies in between. For timing."""
 
@@ -109,6 +115,7 @@ def load(path: str | os.PathLike[str], threads: int | None = None) -> Model:
     manifest = read_manifest(Path(path))
     manifest.check_cpu(str(path))
     if manifest.device != "cuda":
+        system.undo_tvm_pinning()
         return _open(Path(path), manifest, threads)
     require_gpu()
     with keeping_current_gpu():

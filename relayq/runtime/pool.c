@@ -59,6 +59,7 @@ typedef struct Team {
 
 static Team* teams;
 static int default_threads;
+static cpu_set_t allowed_cpus;
 static __thread int own_threads;
 
 static int change(int* place, int from, int to) {
@@ -108,6 +109,8 @@ static void sleep_unless_posted(Slot* slot) {
 static void* work(void* own_slot) {
   Slot* slot = (Slot*)own_slot;
   Slot* end = slot->team->slots + MAX_THREADS;
+  // Its creator may have been confined since this library was loaded, as by TVM's own pool.
+  sched_setaffinity(0, sizeof allowed_cpus, &allowed_cpus);
   int64_t last_task = now_ns();
   while (!LOAD(slot->team->stopping)) {
     if (leaves_soon(slot, EMPTY) && run_if_posted(slot)) {
@@ -132,7 +135,6 @@ static void grow(Team* team, int size) {
   for (; team->size < size; ++team->size) {
     Slot* slot = &team->slots[team->size];
     slot->team = team;
-    slot->number = team->size;
     if (pthread_create(&slot->worker, NULL, work, slot)) slot->team = NULL;
   }
   pthread_sigmask(SIG_SETMASK, &before, NULL);
@@ -175,6 +177,7 @@ __attribute__((visibility("protected"))) int relayq_launch(Task task, void* data
   Slot *first = team->slots + 1, *end = team->slots + group.num_task;
   for (Slot* slot = first; slot < end; ++slot) {
     slot->task = task;
+    slot->number = (int)(slot - team->slots);
     slot->data = data;
     slot->group = group;
     __atomic_store_n(&slot->state, POSTED, __ATOMIC_RELEASE);
@@ -203,8 +206,7 @@ __attribute__((visibility("hidden"))) int (*__TVMBackendParallelLaunch)(Task, vo
 static void forget_teams(void) { teams = NULL; }
 
 __attribute__((constructor)) static void start(void) {
-  cpu_set_t allowed;
-  int cpus = sched_getaffinity(0, sizeof allowed, &allowed) ? 1 : CPU_COUNT(&allowed);
+  int cpus = sched_getaffinity(0, sizeof allowed_cpus, &allowed_cpus) ? 1 : CPU_COUNT(&allowed_cpus);
   const char* setting = getenv("TVM_NUM_THREADS");
   if (!setting) setting = getenv("OMP_NUM_THREADS");
   default_threads = setting && atoi(setting) > 0 ? atoi(setting) : cpus;

@@ -1,5 +1,6 @@
 """CUDA through each host: building with no GPU, stock builds, and what `relayq.load` adds."""
 
+import ctypes
 import os
 import subprocess
 import sys
@@ -142,3 +143,30 @@ def test_gpu_tensors_go_in_and_out_through_dlpack(exported):
         model(tir.to_device(x[0], tvm.cuda()))
     with pytest.raises(RelayqError, match="must be float32"):
         model(tir.to_device(x.astype("int32"), tvm.cuda()))
+
+
+def test_a_module_may_be_loaded_again_as_its_first_load_goes(exported):
+    for seed in range(3):
+        model = relayq.load(exported)
+        np.testing.assert_array_equal(model(whole_numbers(seed)), expected_for(whole_numbers(seed)))
+
+
+def test_first_calls_from_several_threads_all_record_graphs(exported):
+    models = [relayq.load(exported) for _ in range(8)]
+    with ThreadPoolExecutor(len(models)) as pool:
+        results = list(pool.map(lambda seed: models[seed](whole_numbers(seed)), range(len(models))))
+    for seed, result in enumerate(results):
+        np.testing.assert_array_equal(result, expected_for(whole_numbers(seed)))
+    assert all(
+        launch["replayed"] for launch in counted(lambda: [model(whole_numbers(0)) for model in models])
+    )
+
+
+@only_emulated
+def test_the_callers_gpu_stays_current(exported):
+    other, current = ctypes.c_void_p(1), ctypes.c_void_p()
+    toolkit.call_driver("cuCtxSetCurrent", other)
+    relayq.load(exported)(whole_numbers(0))
+    toolkit.call_driver("cuCtxGetCurrent", ctypes.byref(current))
+    toolkit.call_driver("cuCtxSetCurrent", None)
+    assert current.value == other.value

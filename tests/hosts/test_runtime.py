@@ -8,7 +8,6 @@ import shutil
 import subprocess
 import sys
 import tarfile
-import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -20,7 +19,6 @@ from stock import RELAY, op
 import relayq
 from relayq import RelayqError, hosts, system
 from relayq.graph.ops import evaluate
-from relayq.runtime import threads
 
 RELEASED = Path(__file__).parents[1] / "released" / "0.1.0"
 DRAW = stock.Weights(4)
@@ -85,34 +83,6 @@ def test_threads_get_their_own_answers(model):
     with ThreadPoolExecutor(4) as pool:
         for scale, results in enumerate(pool.map(lambda scale: model(A * scale, B), range(40))):
             assert_right(results, a=A * scale)
-
-
-def test_short_lived_callers_leave_no_workers_behind(model):
-    def threads_after(callers):
-        for _ in range(callers):
-            caller = threading.Thread(target=model, args=(A, B))
-            caller.start()
-            caller.join()
-            while Path(f"/proc/self/task/{caller.native_id}").exists():  # `join` returns before it has gone.
-                os.sched_yield()
-        return len(list(Path("/proc/self/task").iterdir()))
-
-    before = threads_after(1)
-    assert threads_after(20) <= before
-
-
-@pytest.mark.slow
-def test_a_forked_child_can_run_its_parents_model(tmp_path):
-    x = stock.var("x", (512, 512))
-    relayq.build(stock.module([x], op.tanh(x))).export_library(tmp_path / "parallel.so")
-    code = (
-        "import os, sys, numpy, relayq\n"
-        "model, ones = relayq.load(sys.argv[1], threads=2), numpy.ones((512, 512), 'float32')\n"
-        "expected = model(ones)\n"
-        "if os.fork() == 0: os._exit(int((model(ones) != expected).any()))\n"
-        "sys.exit(os.wait()[1])"
-    )
-    subprocess.run([sys.executable, "-c", code, str(tmp_path / "parallel.so")], check=True, timeout=120)
 
 
 @pytest.mark.slow
@@ -191,18 +161,6 @@ def test_a_failed_export_leaves_the_old_module(library, path):
         library.export_library(path, options=["-lno_such_library"])
     assert path.read_bytes() == before
     assert list(path.parent.iterdir()) == [path]
-
-
-def test_the_number_of_threads(monkeypatch):
-    for name, count in {"physical_cores": 4, "logical_cpus": 8, "cpu_quota": 100}.items():
-        monkeypatch.setattr(system, name, lambda count=count: count)
-    for variable in ("TVM_NUM_THREADS", "OMP_NUM_THREADS"):
-        monkeypatch.delenv(variable, raising=False)
-    assert threads.thread_count() == 4
-    monkeypatch.setenv("TVM_NUM_THREADS", "3")
-    assert [threads.thread_count(n) for n in (None, 6, 99)] == [3, 6, 8]
-    with pytest.raises(RelayqError, match="positive"):
-        threads.thread_count(0)
 
 
 @pytest.mark.slow

@@ -7,6 +7,8 @@ from onnx_models import Net, operator_cases, random_feeds, run_onnxruntime
 
 from relayq.graph.ops import evaluate
 from relayq.onnx_io.reader import read
+from relayq.passes.fuse import fuse
+from relayq.passes.simplify import simplify
 
 pytestmark = pytest.mark.hostless
 
@@ -18,7 +20,9 @@ LEFT_TO_THE_HOST = {
     **dict.fromkeys(["LayerNormalization", "GroupNormalization", "RMSNormalization", "ReduceMean"], ()),
     **dict.fromkeys(["QLinearConv", "QLinearMatMul", "ConvInteger", "MatMulInteger"], ()),
     **dict.fromkeys(["Floor", "Ceil", "Mish"], ()),
-    "Clip": ("int8",),
+    **dict.fromkeys(["GatherElements", "GatherND", "ArgMax", "ArgMin"], ()),
+    **dict.fromkeys(["LogSoftmax", "Hardmax", "Softplus", "LRN", "Clip", "Sign", "Log"], ()),
+    **dict.fromkeys(["ScatterElements", "ScatterND"], ("mean",)),
     "MaxPool": ("argmax",),
     "Resize": ("tf_crop",),
     "Slice": (),
@@ -26,11 +30,17 @@ LEFT_TO_THE_HOST = {
 }
 
 
+# Integers and bools must be equal.
+TOLERANCES = {"float32": (1e-4, 1e-5), "float16": (2e-3, 1e-4)}
+
+
 def assert_reads_as(model, feeds, expected):
     graph = read(model)
-    results = evaluate(graph, *(feeds[node.name] for node in graph.inputs))
-    for actual, wanted in zip(results, expected, strict=True):
-        np.testing.assert_allclose(actual, wanted, rtol=2e-3, atol=1e-4, strict=True)
+    for stage in (graph, fuse(simplify(graph))):
+        results = evaluate(stage, *(feeds[node.name] for node in graph.inputs))
+        for actual, wanted in zip(results, expected, strict=True):
+            rtol, atol = TOLERANCES.get(wanted.dtype.name, (0, 0))
+            np.testing.assert_allclose(actual, wanted, rtol, atol, strict=True)
 
 
 def assert_matches_onnxruntime(model):

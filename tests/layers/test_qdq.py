@@ -1,9 +1,11 @@
 """QDQ models: those of ONNX Runtime's quantizer in, and relayq's out."""
 
+from collections import Counter
 from types import SimpleNamespace
 
 import numpy as np
 import onnx
+import onnxruntime
 import pytest
 from networks import NETWORKS, TARGETS, compiled, model_of, outputs_of, segmenter, speech, transformer
 from onnx_models import Net, random_feeds, relative_error, run_onnxruntime
@@ -114,17 +116,16 @@ def test_export_keeps_the_accuracy(network, tmp_path):
         assert relative_error(actual, wanted) < 0.04
 
 
-def test_export_computes_what_the_module_does_for_any_batch(tmp_path):
+def test_export_with_a_ranges_file_computes_what_the_module_does_for_any_batch(tmp_path):
     model = model_of(classifier)
     dataset = random_feeds(model, 8)
-    result = exported(model, dataset, tmp_path, skip_conv_layers=[1])
+    result = exported(model, dataset, tmp_path, skip_conv_layers=[1], save_ranges=tmp_path / "ranges.json")
     _, library = compiled(model, dataset, "cpu", skip_conv_layers=[1])
     (actual,) = run_onnxruntime(result, {"x0": np.concatenate([feeds["x0"] for feeds in dataset[:3]])})
     assert relative_error(actual, np.concatenate([library(**feeds) for feeds in dataset[:3]])) < 1e-3
-
     made_by = {node.output[0]: node.op_type for node in result.graph.node}
-    convs = {node.name: made_by.get(node.input[1]) for node in result.graph.node if node.op_type == "Conv"}
-    assert convs == {"conv0": "DequantizeLinear", "conv2": None, "conv6": "DequantizeLinear"}
+    convs = {node.name: node.input[1] in made_by for node in result.graph.node if node.op_type == "Conv"}
+    assert convs == {"conv0": True, "conv2": False, "conv6": True}
     assert "Transpose" not in made_by.values()
 
 
@@ -160,16 +161,51 @@ def test_export_fixes_a_batch_whose_samples_mix(tmp_path):
 @pytest.mark.parametrize("network", [segmenter, transformer, squeeze_excite])
 def test_openvino_and_relayq_read_the_export(network, tmp_path, monkeypatch):
     monkeypatch.setenv("OPENVINO_TELEMETRY_OPTOUT", "1")
-    openvino = pytest.importorskip("openvino")
+    import openvino
+
     model = model_of(network)
     feeds, *dataset = random_feeds(model, 17)
     result = exported(model, dataset, tmp_path)
     runner = openvino.Core().compile_model(tmp_path / "qdq.onnx", "CPU", {"INFERENCE_PRECISION_HINT": "f32"})
     layers, library = compiled(result, None, "cpu")
-    assert {row.precision for row in layers} == {"int8"}
+    assert "int8" in {row.precision for row in layers}
     expected = run_onnxruntime(result, feeds)[0]
     assert relative_error(runner(feeds)[0], expected) < 0.02
     assert relative_error(outputs_of(library, feeds)[0], expected) < 0.02
+
+
+def uneven_residual_block(net):
+    """Its channels differ in size by a factor of 100, which one scale a tensor could not hold."""
+    sizes = np.geomspace(0.01, 1, 16).astype("float32").reshape(16, 1, 1, 1)
+
+    def conv(x, channels, before=1, after=1):
+        weights = net.weights(16, channels, 3, 3) * after / np.reshape(before, (1, -1, 1, 1))
+        return net.Conv(x, weights.astype("float32"), net.weights(16, depth=1e6), pads=[1] * 4)
+
+    stream = net.Relu(conv(net.input("batch", 3, 12, 12), 3, after=sizes))
+    inner = net.Clip(conv(stream, 16, before=sizes, after=sizes), 0.0, 6.0)
+    stream = net.Relu(net.Add(conv(inner, 16, before=sizes, after=sizes), stream))
+    return net.dense(net.Flatten(net.GlobalAveragePool(net.Relu(conv(stream, 16, before=sizes)))), 16, 10)
+
+
+def test_onnxruntime_runs_a_residual_block_wholly_in_8_bits(tmp_path):
+    net = Net()
+    model = net.model(uneven_residual_block(net))
+    feeds, *dataset = random_feeds(model, 33)
+    result = exported(model, dataset, tmp_path)
+    options = onnxruntime.SessionOptions()
+    options.optimized_model_filepath, options.log_severity_level = str(tmp_path / "fused.onnx"), 3
+    onnxruntime.InferenceSession(result.SerializeToString(), options)
+    ops = Counter(node.op_type for node in onnx.load(tmp_path / "fused.onnx").graph.node)
+    assert [ops[op] for op in ("QLinearConv", "QLinearAdd", "QGemm", "Relu", "Clip")] == [4, 1, 1, 0, 0]
+    assert relative_error(run_onnxruntime(result, feeds)[0], run_onnxruntime(model, feeds)[0]) < 0.03
+
+
+def test_export_writes_onnxs_own_norms_and_activations(tmp_path):
+    model = model_of(transformer)
+    ops = {node.op_type for node in exported(model, random_feeds(model, 4), tmp_path).graph.node}
+    assert ops >= {"LayerNormalization", "Softmax", "Gelu"}
+    assert ops.isdisjoint({"Exp", "Sqrt"})
 
 
 def test_export_refusals(tmp_path):

@@ -103,23 +103,32 @@ def random_graph(rng):
     return graph_of(nodes[-1], nodes[rng.integers(len(nodes))])
 
 
-def assert_alike(found, expected):
-    """A value on a rounding boundary may fall either way."""
-    for x, y in zip(found, expected, strict=True):
-        assert x.shape == y.shape
-        np.testing.assert_allclose(x, y, rtol=1e-4, atol=0.3)
-        assert np.mean(~np.isclose(x, y, rtol=1e-4, atol=1e-4)) <= 0.1
+def off_the_boundaries(graph, inputs):
+    """Whether no value is about to be rounded from so near halfway that either way would be right."""
+    for node in graph.nodes:
+        if node.op == "quantize":
+            x, scale, _ = evaluate(graph.with_outputs(node.inputs), *inputs)
+            steps = x.astype("float64") / scale
+            if (np.abs(steps % 1 - 0.5)[np.abs(steps) < 256] < 1e-4).any():
+                return False
+    return True
 
 
 @pytest.mark.parametrize("batch", range(10))
 def test_random_graphs_keep_their_values(batch):
+    compared = 0
     for seed in range(30 * batch, 30 * batch + 30):
         rng = np.random.default_rng(seed)
         graph = random_graph(rng)
         inputs, simple = random_inputs(rng, graph), simplify(graph)
-        expected = evaluate(graph, *inputs)
-        assert_alike(evaluate(simple, *inputs), expected)
-        assert_alike(evaluate(fuse(simple), *inputs), expected)
+        if off_the_boundaries(graph, inputs):
+            compared += 1
+            for rewritten in (simple, fuse(simple)):
+                for found, expected in zip(
+                    evaluate(rewritten, *inputs), evaluate(graph, *inputs), strict=True
+                ):
+                    assert_close(found, expected, 1e-5)
+    assert compared >= 20
 
 
 def layers_of(graph):

@@ -192,3 +192,10 @@ def test_image_options_are_not_silently_ignored_for_arrays(tmp_path):
     np.save(tmp_path / "data.npy", SAMPLES)
     with pytest.raises(RelayqError, match="image folders only"):
         open_dataset(tmp_path / "data.npy", ONE_INPUT, Preprocessing(mean=(0.5,)))
+
+
+def test_plain_pixels_for_a_float_input_are_ambiguous():
+    pixels = np.arange(72, dtype="uint8").reshape(6, 3, 4)
+    with pytest.raises(RelayqError, match="holds uint8 values.*normalized"):
+        list(batches(pixels, ONE_INPUT))
+    np.testing.assert_array_equal(next(batches(pixels % 2, ONE_INPUT)).arrays["data"], pixels[:2] % 2)

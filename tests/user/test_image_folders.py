@@ -85,3 +85,25 @@ def test_a_damaged_image_is_named(tmp_path):
 def test_folders_that_cannot_feed_the_model(tmp_path, inputs, preprocessing, message):
     with pytest.raises(RelayqError, match=message):
         open_dataset(tmp_path, inputs, preprocessing)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "int32"])
+def test_32_bit_pixels_are_refused_by_name(dtype, tmp_path):
+    Image.fromarray(PIXELS[..., 0].astype(dtype)).save(tmp_path / "scan.tif")
+    with pytest.raises(RelayqError, match="scan.tif has 32-bit pixels"):
+        list(batches(tmp_path, {"x": INPUT}))
+
+
+def test_linked_folders_are_read_once_each(tmp_path):
+    photos, elsewhere = tmp_path / "photos", tmp_path / "elsewhere"
+    for folder, count in ((photos, 1), (elsewhere, 3)):
+        folder.mkdir()
+        for number in range(count):
+            PHOTO.save(folder / f"{number}.png")
+    for link, target in (
+        (photos / "cats", elsewhere),
+        (photos / "again", elsewhere),
+        (elsewhere / "up", photos),
+    ):
+        link.symlink_to(target)
+    assert len(open_dataset(photos, {"x": INPUT})) == 4

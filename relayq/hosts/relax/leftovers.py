@@ -12,7 +12,7 @@ _LANES = 16
 _PARALLEL_WORK = 2**14  # Waking the workers costs more than fewer iterations than these take.
 
 
-def prepare(mod: Any, target: Any) -> Any:
+def prepare(mod: Any, target: Any, threaded: bool = True) -> Any:
     """Do to the stock ops of a module what TVM's default pipeline for a CPU leaves out."""
     passes = [
         relax.backend.DispatchSampling(),
@@ -24,15 +24,15 @@ def prepare(mod: Any, target: Any) -> Any:
     ]
     with target:
         mod = tvm.transform.Sequential(passes)(mod)
-    for name, function in scheduled_functions(mod).items():
+    for name, function in scheduled_functions(mod, threaded).items():
         mod[name] = function
     return mod
 
 
-def scheduled_functions(mod: Any) -> dict[Any, Any]:
+def scheduled_functions(mod: Any, threaded: bool = True) -> dict[Any, Any]:
     """Each TIR function that had no schedule, vectorized and threaded for a CPU."""
     return {
-        name: finished(_schedule(function))
+        name: finished(_schedule(function, threaded))
         for name, function in mod.functions_items()
         if isinstance(function, tvm.tirx.PrimFunc) and "tirx.is_scheduled" not in function.attrs
     }
@@ -43,20 +43,20 @@ def finished(function: Any) -> Any:
     return function.with_attr({"op_pattern": _OPAQUE_PATTERN, "tirx.is_scheduled": True})
 
 
-def _schedule(function: Any) -> Any:
+def _schedule(function: Any, threaded: bool) -> Any:
     try:
         schedule = s_tir.Schedule(function)
         blocks = dlight.normalize_prim_func(schedule)
         if blocks is None:
             return function
         for block in dlight.try_inline_contiguous_spatial(schedule, blocks):
-            _schedule_block(schedule, block)
+            _schedule_block(schedule, block, threaded)
     except s_tir.ScheduleError:  # Its loops are written by hand, or one iteration depends on another.
         return function
     return schedule.mod["main"]
 
 
-def _schedule_block(schedule: Any, block: Any) -> None:
+def _schedule_block(schedule: Any, block: Any, threaded: bool) -> None:
     """Threads share the outer spatial loops, and the innermost loop is a vector."""
     loops = schedule.get_loops(block.block_rv)
     if len(loops) != len(block.iters):
@@ -70,7 +70,7 @@ def _schedule_block(schedule: Any, block: Any) -> None:
     lanes = next(n for n in (_LANES, 8, 4, 2, 1) if width % n == 0)
     spatial[-1], vector = schedule.split(spatial[-1], [None, lanes])
     schedule.reorder(*spatial, *reduced, vector)
-    if math.prod(extents) >= _PARALLEL_WORK:
+    if threaded and math.prod(extents) >= _PARALLEL_WORK:
         schedule.parallel(schedule.fuse(*spatial))
     if lanes > 1:
         schedule.vectorize(vector)

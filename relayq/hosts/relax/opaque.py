@@ -85,7 +85,9 @@ def compile_opaque(call: HostCall, constants: Constants) -> Callable[..., Any]:
     builder, target = builder_with_functions([call.module]), tvm.target.Target("llvm")
     with expressions.function_scope(builder, "main", variables):
         builder.emit_func_output(write(builder, call, operands))
-    machine = relax.VirtualMachine(tvm.compile(leftovers.prepare(builder.get(), target), target), tvm.cpu())
+    machine = relax.VirtualMachine(
+        tvm.compile(leftovers.prepare(builder.get(), target, threaded=False), target), tvm.cpu()
+    )
     return lambda *values: _to_numpy(machine["main"](*map(_from_numpy, values)))
 
 

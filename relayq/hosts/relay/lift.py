@@ -28,7 +28,7 @@ def lift(mod: Any, params: Any = None) -> Graph:
     mod = _typed(mod, params)
     order = _walk(mod)
     for is_needed, prepare in (
-        (_is_qnn_product, relay.qnn.transform.CanonicalizeOps()),
+        (_is_qnn_product, _without_qnn),
         (_has_scope, _with_simple_scopes),
     ):
         if any(is_needed(expression) for expression, _ in order):
@@ -86,6 +86,12 @@ def _walk(mod: Any) -> list[tuple[Any, list[int]]]:
 def _is_qnn_product(expression: Any) -> bool:
     """These hide an 8-bit dot product, which `opaque.safe_arguments` must see."""
     return expressions.op_name(expression) in ("qnn.conv2d", "qnn.dense", "qnn.batch_matmul")
+
+
+def _without_qnn(mod: Any) -> Any:
+    """Once a stock build has run for x86, lowering a requantize asks for the current target."""
+    with tvm.target.Target("llvm"):
+        return relay.qnn.transform.CanonicalizeOps()(mod)
 
 
 def _has_scope(expression: Any) -> bool:

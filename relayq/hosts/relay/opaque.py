@@ -44,8 +44,23 @@ def module_of(functions: Mapping[str, Any], sources: Iterable[Any]) -> Any:
     return mod
 
 
+@tvm.tir.transform.prim_func_pass(opt_level=0)
+def _without_threads(function: Any, mod: Any, context: Any) -> Any:
+    def serial(loop: Any) -> Any:
+        is_parallel = loop.kind == tvm.tir.ForKind.PARALLEL
+        return (
+            tvm.tir.For(loop.loop_var, loop.min, loop.extent, tvm.tir.ForKind.SERIAL, loop.body)
+            if is_parallel
+            else None
+        )
+
+    return function.with_body(tvm.tir.stmt_functor.ir_transform(function.body, None, serial, ["tir.For"]))
+
+
 @contextlib.contextmanager
-def stock_kernels(opt_level: int, skip: Sequence[str] = (), check_arguments: bool = True) -> Iterator[None]:
+def stock_kernels(
+    opt_level: int, skip: Sequence[str] = (), check_arguments: bool = True, threaded: bool = True
+) -> Iterator[None]:
     """A scope in which TVM compiles the ops left to it, and does not warn that it has not tuned them.
 
     LLVM 22 rejects the debug records that TVM writes for a float subexpression that it has hoisted.
@@ -55,7 +70,9 @@ def stock_kernels(opt_level: int, skip: Sequence[str] = (), check_arguments: boo
     before = scope.silent, advice.disabled
     scope.silent = advice.disabled = True
     try:
-        config = {"tir.disable_cse_tir": True, "tir.disable_assert": not check_arguments}
+        config: dict[str, Any] = {"tir.disable_cse_tir": True, "tir.disable_assert": not check_arguments}
+        if not threaded:
+            config["tir.add_lower_pass"] = [(3, _without_threads)]
         with tvm.transform.PassContext(opt_level, disabled_pass=["AlterOpLayout", *skip], config=config):
             yield
     finally:
@@ -70,7 +87,7 @@ def compile_opaque(call: HostCall, constants: Constants) -> Callable[..., Any]:
     ]
     variables = [operand for operand in operands if isinstance(operand, relay.Var)]
     mod = module_of({"main": relay.Function(variables, write(call, operands))}, [call.module])
-    with stock_kernels(opt_level=1):
+    with stock_kernels(opt_level=1, threaded=False):
         machine = tvm.runtime.vm.VirtualMachine(relay.vm.compile(mod, "llvm"), tvm.cpu())
     return lambda *values: _to_numpy(machine.run(*map(_from_numpy, values)))
 

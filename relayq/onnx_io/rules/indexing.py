@@ -44,8 +44,8 @@ def gather_slices(call: Call) -> Node:
 
 
 def _scatter(call: Call, x: Node, indices: Node, updates: Node) -> Node:
-    kind = SCATTER_KINDS[call.attrs.get("reduction", "none")]
-    if kind != "replace" and call.source(0).dtype == "bool":
+    kind = SCATTER_KINDS.get(call.attrs.get("reduction", "none"))
+    if kind is None or (kind != "replace" and call.source(0).dtype == "bool"):
         raise Declined
     return b.reshape(b.scatter(x, indices, updates, kind), call.source(0).shape)
 

@@ -3,7 +3,7 @@
 One figure for a whole output hides damage: small scores vanish beside large boxes, any error vanishes beside
 a large offset, and a sigmoid or an argmax hides it until the data comes near a threshold. So the guard also
 looks at each piece that an output is joined from, at what goes into each saturating step, and at the last
-layer's result before its bias.
+layer's result before and after its bias.
 """
 
 from __future__ import annotations
@@ -48,14 +48,9 @@ class Judge:
         parts = [part for output in graph.outputs for part in _joined_from(output)]
         logits = [node for part in parts for node in _before_saturating_steps(part, order)]
         linear = [chain for node in (*parts, *logits) if (chain := _linear_chain(node))]
-        self._layer_results = {chain[-1] for chain in linear}
+        self._layer_results = {node for chain in linear for node in (chain[-1], _channel_last(chain))}
         self._scores = {_channel_last(chain) for chain in linear if _has_answers(chain, logits)}
-        others = (
-            *parts,
-            *logits,
-            *(chain[-1] for chain in linear),
-            *sorted(self._scores, key=order.__getitem__),
-        )
+        others = (*parts, *logits, *sorted(self._layer_results, key=order.__getitem__))
         self.tensors = (
             *graph.outputs,
             *(node for node in dict.fromkeys(others) if node not in graph.outputs),
@@ -69,7 +64,7 @@ class Judge:
             if list(map(np.shape, exact)) != list(map(np.shape, approximate)):
                 errors.append(1.0)
                 continue
-            width = node.shape[-1] if node in self._layer_results or node in self._scores else 1
+            width = node.shape[-1] if node in self._layer_results else 1
             expected, found = (
                 np.concatenate([np.reshape(x, (-1, width)) for x in xs]) for xs in (exact, approximate)
             )
@@ -131,7 +126,14 @@ def _before_saturating_steps(part: Node, order: dict[Node, int]) -> Iterator[Nod
     frontier, saturates = {part}, False
     while frontier:
         latest = max(frontier, key=order.__getitem__)
-        if saturates and len(frontier) == 1 and latest.type and latest.dtype == "float32":
+        is_shifted_by_its_largest = latest.op == "sub" and latest.inputs[1].op == "reduce"
+        if (
+            saturates
+            and len(frontier) == 1
+            and not is_shifted_by_its_largest
+            and latest.type
+            and latest.dtype == "float32"
+        ):
             yield latest
             saturates = False
         if kind(latest) in (Kind.LEAF, Kind.CORE) or latest.op == "scan":

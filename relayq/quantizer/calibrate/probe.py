@@ -6,7 +6,6 @@ whatever is simulated, so they are compiled once for calibration and all of the 
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextvars import ContextVar
 from functools import partial
@@ -109,16 +108,5 @@ class Probes:
         """Copies of a node share their attributes. The entry holds the node, so that the id stays taken."""
         assert self._opaque
         if id(node.attrs) not in self._host_calls:
-            self._host_calls[id(node.attrs)] = node, _one_at_a_time(self._opaque(node))
+            self._host_calls[id(node.attrs)] = node, self._opaque(node)
         return self._host_calls[id(node.attrs)][1]
-
-
-def _one_at_a_time(function: Callable[..., Any]) -> Callable[..., Any]:
-    """A host's executor has one set of buffers."""
-    lock = threading.Lock()
-
-    def locked(*arguments: Any) -> Any:
-        with lock:
-            return function(*arguments)
-
-    return locked

@@ -20,6 +20,7 @@ from relayq.graph.ops import Kind, kind
 from relayq.kernels.jit import Opaque, compile_graph
 from relayq.numerics import InputMoments
 from relayq.passes.matrices import Matrix, patches
+from relayq.quantizer.workers import in_parallel
 
 # No more batches are read than fill this many bytes with the largest input of any layer.
 SPILL_BYTES = 1 << 30
@@ -100,8 +101,8 @@ class Walk:
             path.write_bytes(b"")
         moments = InputMoments(matrix.sets, matrix.depth, COVARIANCE_BLOCK)
         sources = [_values(self.stored[node]) for node in read]
-        for _ in range(self.recording.batches):
-            seen, *values = run(*map(next, sources))
+        calls = (list(map(next, sources)) for _ in range(self.recording.batches))
+        for seen, *values in in_parallel(lambda arrays: run(*arrays), calls):
             _append([self.stored[node] for node in kept], values)
             seen = seen.reshape(matrix.sets, -1, matrix.depth)
             step = seen.shape[1] // ROWS_A_BATCH | 1  # odd, so as not to keep to a few columns of an image
