@@ -7,7 +7,8 @@ from relayq import hosts
 from relayq.hosts.target import parse
 from relayq.kernels import tir
 from relayq.kernels.builder import Builder, Memory
-from relayq.kernels.cuda.device import launch
+from relayq.kernels.cuda.device import Device
+from relayq.kernels.cuda.driver import BlockTiles
 from relayq.kernels.cuda.machine import machine_for
 
 THREADS = 256
@@ -17,7 +18,8 @@ MACS_PER_SUM = {"dp4a": 4, "mma": 32}
 
 def kernel(instruction: str, blocks: int, turns: int) -> te.Tensor:
     k, output = Builder(), Memory(tir.buffer([blocks * THREADS * SUMS], "int32", "output"), "int32")
-    with launch(k, blocks, THREADS) as device:
+
+    def tile(device: Device) -> None:
         sums, operand = k.allocate(SUMS, "int32", "sums"), device.thread * 0x030507
         for i in range(SUMS):
             k.store(sums, i, device.thread + i)
@@ -32,6 +34,8 @@ def kernel(instruction: str, blocks: int, turns: int) -> te.Tensor:
                     k.store(sums, first + i, value)
         for i in range(SUMS):
             k.store(output, (i * blocks + device.block) * THREADS + device.thread, sums.load(i))
+
+    BlockTiles(tile, blocks, THREADS).run(k)
     body = k.finish()
     return te.extern([output.buffer.shape], [], lambda *_: body, dtype="int32", out_buffers=[output.buffer])
 

@@ -40,7 +40,7 @@ class Quantized(NamedTuple):
 
 def quantize(data: Any, min: Any = None, max: Any = None, dtype: str = "int8") -> Quantized:
     """Round floats to "int8" or "uint8", saturating. Without thresholds, they are measured at run time."""
-    block = _Block()
+    block = _BlockGraph()
     return block.rounded(
         b.cast(block.tensor("data", data, ("float32", "float16")), "float32"), min, max, dtype
     )
@@ -48,13 +48,13 @@ def quantize(data: Any, min: Any = None, max: Any = None, dtype: str = "int8") -
 
 def dequantize(data: Sequence[Any]) -> Any:
     """The float32 values that int8, uint8 or int32 codes stand for."""
-    block = _Block()
+    block = _BlockGraph()
     return block.expressions(block.quantized("data", data, (*b.INT8_TYPES, "int32")).real())[0]
 
 
 def requantize(data: Sequence[Any], min: Any = None, max: Any = None, dtype: str = "int8") -> Quantized:
     """Narrow sums to 8 bits, over calibrated thresholds or else over those that are measured at run time."""
-    block = _Block()
+    block = _BlockGraph()
     return block.rounded(block.quantized("data", data, (*b.INT8_TYPES, "int32")).real(), min, max, dtype)
 
 
@@ -75,7 +75,7 @@ def quantized_conv(
     `padding` is one amount, one for each axis, or all those before and then all those after. `layout` is by
     default channel-first ("NCHW"), and `kernel_layout` follows it: "OIHW" for "NCHW", "OHWI" for "NHWC".
     """
-    block = _Block()
+    block = _BlockGraph()
     x, filters = block.quantized("data", data, b.INT8_TYPES), block.quantized("weights", weights, ("int8",))
     rank = x.codes.rank - 2
     if rank < 1 or filters.codes.rank != x.codes.rank:
@@ -104,7 +104,7 @@ def quantized_dense(
     data: Sequence[Any], weights: Sequence[Any], bias: Sequence[Any] | None = None, *, flatten: bool = False
 ) -> Quantized:
     """`data @ weights.T` as `quantized_conv` sums. With `flatten`, all of a sample is one row."""
-    block = _Block()
+    block = _BlockGraph()
     x, filters = block.quantized("data", data, b.INT8_TYPES), block.quantized("weights", weights, ("int8",))
     if filters.codes.rank != 2 or not x.codes.rank:
         raise RelayqError(
@@ -130,7 +130,7 @@ class _Codes(NamedTuple):
         return b.dequantize(*self)
 
 
-class _Block:
+class _BlockGraph:
     """One block's graph. Its inputs stand for the caller's expressions."""
 
     def __init__(self) -> None:

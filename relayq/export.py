@@ -10,7 +10,6 @@ import onnx
 
 from relayq import hosts
 from relayq.config import QConfig, current_qconfig
-from relayq.data import batches
 from relayq.errors import RelayqError
 from relayq.files import PathLike, atomic_write, check_writable
 from relayq.graph import Graph
@@ -27,6 +26,7 @@ from relayq.quantizer.calibrate import calibrate
 from relayq.quantizer.calibrate.network import Network
 from relayq.quantizer.equalize import equalize
 from relayq.quantizer.findings import Findings
+from relayq.quantizer.runner import as_dataset, samples_of
 
 logger = logging.getLogger("relayq")
 
@@ -69,14 +69,14 @@ def export_qdq(model: Source, output: PathLike, dataset: Any, shapes: Shapes | N
 def _for_runtimes(graph: Graph, config: QConfig, dataset: Any, opaque: Opaque) -> tuple[Graph, QConfig, Any]:
     """The annotated graph, the options and the unread dataset for a model with one scale a tensor."""
     graph = annotate(replace(graph, attrs={**graph.attrs, FOR_RUNTIMES: True}), config)
-    stream = batches(dataset, {node.name: node.tensor for node in graph.inputs})
+    stream = samples_of(dataset, graph)
     first = list(itertools.islice(stream, EQUALIZING_BATCHES))
-    graph = equalize(graph, [tuple(batch.arrays.values()) for batch in first], opaque)
+    graph = equalize(graph, first, opaque)
     # Runtimes fuse attention whole, and only in float.
     network = Network(graph, config)
     products = [layer.order for layer in network.layers if layer.weights is None]
     graph = network.with_float(dict.fromkeys(products, "runtimes fuse it in float")).graph
-    unread = (batch.new_samples for batch in itertools.chain(first, stream))
+    unread = as_dataset(itertools.chain(first, stream))
     return graph, config.replace(per_channel_input=bool(config.per_channel_input)), unread
 
 

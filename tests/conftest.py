@@ -8,7 +8,7 @@ import pytest
 
 from relayq.runtime.installed import host_name
 
-os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+os.environ["ORT_DISABLE_TELEMETRY"] = os.environ["RELAYQ_VERIFY"] = "1"
 os.environ.setdefault("TVM_NUM_THREADS", "2")  # so that kernels are always tested with threads
 
 HAS_CUDA_TOOLS = bool(shutil.which("nvcc") and shutil.which("cmake"))

@@ -33,15 +33,6 @@ class Batch:
     count: int
     size: int
 
-    @property
-    def new_samples(self) -> Arrays:
-        """The batch without the repeats, as an item of a dataset."""
-        return (
-            self.arrays
-            if self.count == self.size
-            else {name: x[: self.count] for name, x in self.arrays.items()}
-        )
-
 
 def batches(dataset: Any, inputs: InputTypes) -> Iterator[Batch]:
     """Stream `dataset` once, holding one batch at a time. Raises rather than yield no batch.

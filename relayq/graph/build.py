@@ -12,12 +12,20 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from relayq.errors import require
 from relayq.graph.node import LayerInfo, Node, Shape, TensorType, Window
 
 Value = Node | ArrayLike
 
 INT8_TYPES = ("uint8", "int8")
+
+
+class Misfit(Exception):
+    """The operands given to a constructor do not go together."""
+
+
+def _require(condition: object, reason: str) -> None:
+    if not condition:
+        raise Misfit(reason)
 
 
 def _node(op: str, inputs: Sequence[Node], shape: Sequence[int], dtype: str, **attrs: Any) -> Node:
@@ -40,7 +48,7 @@ def as_node(value: Value, dtype: str = "float32") -> Node:
 def elementwise(op: str, *operands: Value) -> Node:
     """Any float32 op of the table, on operands that broadcast."""
     inputs = [as_node(operand) for operand in operands]
-    require(all(node.dtype == "float32" for node in inputs), f"{op} takes float32, not {inputs}")
+    _require(all(node.dtype == "float32" for node in inputs), f"{op} takes float32, not {inputs}")
     return _node(op, inputs, np.broadcast_shapes(*(node.shape for node in inputs)), "float32")
 
 
@@ -71,7 +79,7 @@ def minimum(a: Value, b: Value) -> Node:
 def integer(op: str, a: Node, b: Value) -> Node:
     """Any integer op of the table, on two int32 or two int64 operands that broadcast."""
     b = as_node(b, a.dtype)
-    require(a.dtype == b.dtype in ("int32", "int64"), f"{op} takes two int32 or int64, not {a} and {b}")
+    _require(a.dtype == b.dtype in ("int32", "int64"), f"{op} takes two int32 or int64, not {a} and {b}")
     return _node(
         op, [a, b], np.broadcast_shapes(a.shape, b.shape), "float32" if op == "icompare" else a.dtype
     )
@@ -116,7 +124,7 @@ def reshape(x: Node, shape: Sequence[int]) -> Node:
     """One extent may be -1."""
     known = math.prod(n for n in shape if n != -1)
     shape = tuple(x.size // known if n == -1 else int(n) for n in shape)
-    require(math.prod(shape) == x.size, f"cannot reshape {x} to {shape}")
+    _require(math.prod(shape) == x.size, f"cannot reshape {x} to {shape}")
     if x.op == "reshape":
         x = x.inputs[0]
     return x if shape == x.shape else _node("reshape", [x], shape, x.dtype)
@@ -200,7 +208,7 @@ def conv(
     operands give int32. `fill` is the value of the padding, and may vary by sample and channel.
     """
     filters, *size, depth = weights.shape[-x.rank :]
-    require((tuple(size), depth * groups) == (window.size, x.shape[-1]), f"{weights} does not fit {x}")
+    _require((tuple(size), depth * groups) == (window.size, x.shape[-1]), f"{weights} does not fit {x}")
     shape = _windowed(x, window, filters)
     attrs: dict[str, Any] = {"window": window, "groups": int(groups)}
     if info:

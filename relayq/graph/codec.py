@@ -10,8 +10,11 @@ _CLASSES: dict[str, type] = {}
 
 
 def storable(cls: T) -> T:
-    """Let a frozen dataclass be stored. Defaults are left out, so a new field keeps old text valid."""
-    _CLASSES[cls.__name__] = cls
+    """Let a frozen dataclass be stored. Defaults are left out, so a new field keeps old text valid.
+
+    Users keep that text. A class or a field that is renamed gives its first name as `stored_as`.
+    """
+    _CLASSES[_tag(cls)] = cls
     return cls
 
 
@@ -24,16 +27,28 @@ def loads(text: str) -> Any:
     return _freeze(json.loads(text, object_hook=_decode))
 
 
+def _tag(cls: type) -> str:
+    return getattr(cls, "stored_as", cls.__name__)
+
+
+def _key(field: dataclasses.Field) -> str:
+    return field.metadata.get("stored_as", field.name)
+
+
 def _encode(value: Any) -> Any:
     if not dataclasses.is_dataclass(value):
         return value.item()  # a NumPy scalar
     fields = ((f, getattr(value, f.name)) for f in dataclasses.fields(value))
-    return {"@": type(value).__name__, **{f.name: item for f, item in fields if item != f.default}}
+    return {"@": _tag(type(value)), **{_key(f): item for f, item in fields if item != f.default}}
 
 
 def _decode(fields: dict[str, Any]) -> Any:
     fields = {name: _freeze(item) for name, item in fields.items()}
-    return _CLASSES[fields.pop("@")](**fields) if "@" in fields else fields
+    if "@" not in fields:
+        return fields
+    cls = _CLASSES[fields.pop("@")]
+    names = {_key(field): field.name for field in dataclasses.fields(cls)}
+    return cls(**{names[key]: item for key, item in fields.items()})
 
 
 def _freeze(value: Any) -> Any:

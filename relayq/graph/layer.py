@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from relayq.graph import build as b
@@ -59,11 +59,13 @@ class Step:
 
 @storable
 @dataclass(frozen=True)
-class Frame:
+class Border:
     """Padding that a layer writes around its result, so that its readers need no bounds checks."""
 
     padding: tuple[tuple[int, int], ...]
     fill: Operand
+
+    stored_as = "Frame"
 
 
 @storable
@@ -82,7 +84,12 @@ class Layer:
     program: tuple[Step, ...]
     operands: tuple[Operand, ...] = ()
     core: Core | None = None
-    frame: Frame | None = None
+    border: Border | None = field(default=None, metadata={"stored_as": "frame"})
+
+    @staticmethod
+    def without_program(inputs: Sequence[TensorType], result: TensorType) -> Layer:
+        """One with no program, which only describes the tensors of a kernel that computes in another way."""
+        return Layer(tuple(inputs), result, result.shape, View.dense(result.shape), ())
 
     @property
     def arguments(self) -> tuple[Operand, ...]:
@@ -112,14 +119,14 @@ class Layer:
 
     @property
     def reads(self) -> tuple[Operand, ...]:
-        return (*self.arguments, *self.operands, *([self.frame.fill] if self.frame else []))
+        return (*self.arguments, *self.operands, *([self.border.fill] if self.border else []))
 
     def with_reads(self, change: Callable[[Operand], Operand]) -> Layer:
         return replace(
             self,
             operands=tuple(map(change, self.operands)),
             core=self.core and replace(self.core, arguments=tuple(map(change, self.arguments))),
-            frame=self.frame and replace(self.frame, fill=change(self.frame.fill)),
+            border=self.border and replace(self.border, fill=change(self.border.fill)),
         )
 
     def with_views(self, change: Callable[[View], View | None]) -> Layer | None:

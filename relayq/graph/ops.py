@@ -116,14 +116,15 @@ OPS: dict[str, Op] = {
     "mark": _identity(required=bool, weights=bool),
     "float_begin": _identity(),
     "float_end": _identity(),
-    # a fused group, and the same once a target's planner has chosen its kernel
+    # a fused group, and the same once a target's planner has chosen its kernel, which may take in an
+    # `earlier` layer
     "layer": Op(
         Kind.BARRIER,
         lambda node, *arrays: evaluate(node.attrs["layer"].graph(), *arrays)[0],
         {"layer": Layer},
         {**_LAYER, "generator": str},
     ),
-    "kernel": Op(Kind.BARRIER, None, {"kernel": object}, _LAYER),
+    "kernel": Op(Kind.BARRIER, None, {"kernel": object}, {**_LAYER, "earlier": LayerInfo}),
     # What relayq does not compute: an `op` as a host's `call` or with `onnx` attributes, an ONNX `model` of
     # one node, or a `numpy` function
     "opaque": Op(

@@ -12,10 +12,12 @@ from typing import Any
 
 import numpy as np
 
-from relayq.errors import Declined, RelayqError
+from relayq.errors import RelayqError
 from relayq.graph import Graph, LayerInfo, Node, TensorType, compose
 from relayq.graph import build as b
 from relayq.graph.ops import evaluate
+from relayq.graph.rules import Rule
+from relayq.graph.verify import Form, gives
 from relayq.hosts import encoding
 
 Value = Any
@@ -75,17 +77,6 @@ class Call:
             weights = weights.inputs[0]
         shape = weights.shape if weights.type else ()
         return LayerInfo(op, self.name or layer_name(weights), shape, precision=self.precision)
-
-
-@dataclass(frozen=True)
-class Rule:
-    """`function` returns the call's value, or None to leave it opaque. It is tried only on `dtypes`.
-
-    It never sees float16: those operands are widened first, and the result is narrowed.
-    """
-
-    function: Callable[[Call], Value | None]
-    dtypes: Sequence[str] = FLOAT_TYPES
 
 
 @dataclass(frozen=True, eq=False)
@@ -171,8 +162,8 @@ def apply_rule(rule: Rule | None, call: Call) -> Value | None:
         call = replace(call, precision="float16")
     # Where shapes do not fit, or are not TVM's, the rule has met a corner of the op that it does not cover.
     try:
-        result = rule.function(replace(call, args=map_value(_widen, call.args)))
-    except Declined:
+        result = rule.apply(replace(call, args=map_value(_widen, call.args)))
+    except b.Misfit:
         return None
     if result is None:
         return None
@@ -240,6 +231,7 @@ def _fold_opaque(graph: Graph, compile_opaque: Callable[[Node], Callable[..., An
     return graph.rewrite(fold) if any(node.op == "opaque" for node in graph.nodes) else graph
 
 
+@gives(Form.LIFTED)
 def finish(
     inputs: Sequence[Node], results: Value, mod: Any, compile_opaque: Callable[[Node], Callable[..., Any]]
 ) -> Graph:

@@ -6,7 +6,6 @@ relayq sees both the whole region and the target, and turns the one into kernels
 """
 
 import hashlib
-import importlib
 import json
 import re
 from collections import defaultdict
@@ -20,6 +19,7 @@ from relayq.graph import Graph, Node, TensorType, codec
 from relayq.hosts import target as targets
 from relayq.hosts.encoding import ORIGIN
 from relayq.hosts.lifting import Type, flatten
+from relayq.kernels.kernel import import_backend
 from relayq.runtime.executor import Port
 from relayq.runtime.manifest import Manifest
 
@@ -29,7 +29,7 @@ _collected: ContextVar[tuple[Manifest, ...]] = ContextVar("relayq_manifests", de
 _kernel_nodes: ContextVar[tuple[list[Node], ...]] = ContextVar("relayq_kernel_nodes", default=())
 
 
-class Writer(Protocol):
+class ExpressionMaker(Protocol):
     """Makes a host's expressions."""
 
     def write(self, node: Node, operands: Sequence[Any]) -> Any:
@@ -39,7 +39,7 @@ class Writer(Protocol):
         """Pass `results` through a `relayq.plan` marker."""
 
 
-def write_regions(graph: Graph, inputs: Sequence[Any], writer: Writer) -> list[Any]:
+def write_regions(graph: Graph, inputs: Sequence[Any], maker: ExpressionMaker) -> list[Any]:
     """The expressions for the graph's outputs, given those for its inputs."""
     stage = _stages(graph)
     last = max(stage.values(), default=0)
@@ -69,8 +69,8 @@ def write_regions(graph: Graph, inputs: Sequence[Any], writer: Writer) -> list[A
         for node in nodes[number]:
             if node not in inside:
                 operands = [(outside if crosses(source, node) else inside)[source] for source in node.inputs]
-                inside[node] = writer.write(node, operands)
-        results = writer.end_region([inside[node] for node in exported[number]], number, number == last)
+                inside[node] = maker.write(node, operands)
+        results = maker.end_region([inside[node] for node in exported[number]], number, number == last)
         outside.update(zip(exported[number], results, strict=True))
     return [outside.get(node, inside[node]) for node in graph.outputs]
 
@@ -118,8 +118,7 @@ def kernel_symbol(kernel: kernels.Kernel) -> str:
 
 def read_kernel(description: str) -> kernels.Kernel:
     """The inverse of `Kernel.description`, also in a process that has planned nothing yet."""
-    backend = json.loads(description)["name"].partition(".")[0]
-    importlib.import_module(f"relayq.kernels.{backend}")
+    import_backend(json.loads(description)["name"])
     return codec.loads(description)
 
 
@@ -133,6 +132,8 @@ def plan_region(region: Graph, number: int, target: Any) -> tuple[Graph, Manifes
             manifest.kernels[symbol] = _describe(node)
             layer = (node.info.name, node.info.order) if node.info else ("", None)
             manifest.calls.append((number, symbol, *layer))
+            if earlier := node.attrs.get("earlier"):
+                manifest.chained.append((earlier.order, symbol))
     for total in _collected.get():
         total.add(manifest)
     for nodes in _kernel_nodes.get():
@@ -168,7 +169,9 @@ def port(name: str, declared: Type) -> Port:
 
 
 def _describe(node: Node) -> dict[str, Any]:
-    kernel, layer = node.attrs["kernel"], node.attrs["kernel"].layer
+    kernel = node.attrs["kernel"]
+    stages = [stage.kernel for stage in kernel.loop.stages] if kernel.loop else [kernel]
+    layer = max(stages, key=lambda stage: (bool(stage.layer.core), stage.macs)).layer
     is_conv = layer.core and layer.core.op == "conv"
     packing = layer.core.packing if layer.core and layer.core.op == "packed_matmul" else None
     precision = layer.dtype(layer.arguments[1]) if is_conv else node.dtype

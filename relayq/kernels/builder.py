@@ -124,6 +124,21 @@ class Memory:
         return T.address_of(self.load(address))
 
 
+@dataclass(frozen=True)
+class Shifted(Memory):
+    """The part of a memory from `start` on."""
+
+    start: Expr = 0
+
+    @staticmethod
+    def of(whole: Memory, start: Expr) -> "Shifted":
+        before = whole.start if isinstance(whole, Shifted) else 0
+        return Shifted(whole.buffer, whole.dtype, whole.rank, before + start)
+
+    def _at(self, address: Expr, lanes: int, stride: int) -> list[Expr]:
+        return super()._at(self.start + address, lanes, stride)
+
+
 class _Vectors(Memory):
     """An array of vectors in a buffer of their elements."""
 
@@ -139,7 +154,7 @@ class Builder:
         self._register_scope, self.care, self.threaded = register_scope, care, threaded
         self.refused: Memory | None = None
         """One int32 that is set once the kernel has met a value that it cannot take."""
-        self._workplace = 0
+        self._task_depth = 0
         # Each open scope holds statements, and bindings that wrap all that follows them in it.
         self._scopes: list[list[Stmt | Callable[[Stmt], Stmt]]] = [[]]
         self._held: dict[int, Expr] = {}
@@ -191,8 +206,8 @@ class Builder:
         return Memory(memory, dtype)
 
     def scratch(self, count: int, dtype: str, name: str, first: Expr | None = None) -> Memory:
-        """CPU memory that is allocated, and given its `first` element, once for the innermost `workplace`."""
-        open_scopes, self._scopes = self._scopes, self._scopes[: self._workplace + 1]
+        """CPU memory that is allocated, and given its `first` element, once in the innermost `task_scope`."""
+        open_scopes, self._scopes = self._scopes, self._scopes[: self._task_depth + 1]
         memory = Memory(tir.buffer([count], dtype, name, "global"), dtype)
         self.enclose(lambda body: tir.borrowed(memory.buffer, count * tvm.DataType(dtype).bits // 8, body))
         if first is not None:
@@ -200,12 +215,17 @@ class Builder:
         self._scopes = open_scopes
         return memory
 
+    @property
+    def is_in_task(self) -> bool:
+        return self._task_depth > 0
+
     @contextmanager
-    def workplace(self, wrap: Callable[[Stmt], Stmt]) -> Iterator[None]:
+    def task_scope(self, wrap: Callable[[Stmt], Stmt]) -> Iterator[None]:
+        """The code that one thread runs for all its tiles."""
         with self.scope(wrap):
-            outer, self._workplace = self._workplace, len(self._scopes) - 1
+            outer, self._task_depth = self._task_depth, len(self._scopes) - 1
             yield
-            self._workplace = outer
+            self._task_depth = outer
 
     @contextmanager
     def scope(self, wrap: Callable[[Stmt], Stmt] = lambda body: body) -> Iterator[None]:

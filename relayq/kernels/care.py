@@ -53,6 +53,10 @@ def assign_care(graph: Graph) -> Graph:
             return node
         kernel = node.attrs["kernel"]
         layer: Layer = kernel.layer
+        if kernel.loop:  # A recurrence's state is measured and rounded at each step.
+            return node.with_attrs(
+                kernel=replace(kernel, care=Care(keeps_nan=True, clamps=True, refuses=True))
+            )
 
         def read(operand: Operand) -> Interval:
             source = old.inputs[operand.source]
@@ -67,7 +71,7 @@ def assign_care(graph: Graph) -> Graph:
             return found
 
         steps = intervals.of_program(layer, read)
-        known[old] = intervals.union([steps[-1], read(layer.frame.fill)]) if layer.frame else steps[-1]
+        known[old] = intervals.union([steps[-1], read(layer.border.fill)]) if layer.border else steps[-1]
         indices = read(layer.indices) if layer.indices else None
         return node.with_attrs(kernel=replace(kernel, care=_care_for(layer, steps, indices)))
 
@@ -100,8 +104,6 @@ def _distinct(view: View) -> View:
 
 
 def _care_for(layer: Layer, steps: Sequence[Interval], indices: Interval | None) -> Care:
-    if layer.core and layer.core.op == "scan":  # Its state is measured and rounded at each step.
-        return Care(keeps_nan=True, clamps=True, refuses=True)
     by_step = list(zip(layer.program, steps, strict=True))
     rounded = [steps[step.args[0]] for step in layer.program if step.op == "narrow"]
     divisors = [steps[step.args[1]] for step in layer.program if step.op == "idiv"]

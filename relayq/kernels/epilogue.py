@@ -19,7 +19,7 @@ class Epilogue:
         self.layer, self.arithmetic, self.program = layer, arithmetic, layer.program
         self.last = len(self.program) - 1
         self.care = arithmetic.k.care
-        self.coarse = self.program[-1].op == "narrow" and not self.care.precise
+        self.coarse = bool(self.program) and self.program[-1].op == "narrow" and not self.care.precise
         self.core = next((i for i, step in enumerate(self.program) if step.op == "core"), -1)
         reads = Counter(i for step in self.program if step.op != "load" for i in step.args)
         # Other steps are written into the expression of their one reader, which is quicker to compile.

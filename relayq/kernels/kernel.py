@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import importlib
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any, Protocol
 
 from tvm import te
 
@@ -21,12 +22,27 @@ from relayq.kernels.builder import Builder, Memory, index
 from relayq.kernels.care import NO_CARE, Care
 from relayq.runtime.inputs import BAD_VALUE
 
+if TYPE_CHECKING:
+    from relayq.kernels.loop import Loop
+
 Knobs = Mapping[str, int]
 Space = Mapping[str, tuple[int, ...]]
 
 FLAG = TensorType((1,), "int32")
 
 GENERATORS: dict[str, Generator] = {}
+
+
+def import_backend(name: str) -> Any:
+    """The package of the kernels whose names start as this one does, such as "cpu"."""
+    return importlib.import_module(f"relayq.kernels.{name.partition('.')[0]}")
+
+
+class Tiles(Protocol):
+    """Independent parts of a kernel's work: `cpu.driver.TaskTiles` or `cuda.driver.BlockTiles`."""
+
+    def run(self, k: Builder) -> None:
+        """Write the loop or the launch that runs them all."""
 
 
 class Generator(ABC):
@@ -55,19 +71,25 @@ class Generator(ABC):
         return {}
 
     @abstractmethod
-    def emit(
+    def tiles(
         self, k: Builder, layer: Layer, machine: Any, knobs: Knobs, inputs: Sequence[Memory], output: Memory
-    ) -> None:
-        """Raises RelayqError for knobs that do not fit together."""
+    ) -> Iterator[Tiles]:
+        """The work, as tiles for the target's driver. Those of one `Tiles` all run before the next starts.
+
+        Raises RelayqError for knobs that do not fit together.
+        """
 
 
 @storable
 @dataclass(frozen=True)
 class Kernel:
+    """With a `loop`, it runs that loop's kernels, and `layer` only describes its inputs and its result."""
+
     name: str
     layer: Layer
     machine: Any
     care: Care = NO_CARE
+    loop: Loop | None = None
 
     @property
     def description(self) -> str:
@@ -83,6 +105,8 @@ class Kernel:
     @property
     def macs(self) -> int:
         """Multiply-adds for a conv; for other layers, the values they visit."""
+        if self.loop:
+            return self.loop.macs
         core, outputs = self.layer.core, math.prod(self.layer.shape)
         if core is None:
             return outputs
@@ -93,10 +117,10 @@ class Kernel:
 
     def space(self) -> Space:
         """The values that each knob may take. The defaults are among them."""
-        return GENERATORS[self.name].space(self.layer, self.machine)
+        return self.loop.space() if self.loop else GENERATORS[self.name].space(self.layer, self.machine)
 
     def defaults(self) -> Knobs:
-        return GENERATORS[self.name].defaults(self.layer, self.machine)
+        return self.loop.defaults() if self.loop else GENERATORS[self.name].defaults(self.layer, self.machine)
 
     def emit(
         self, inputs: Sequence[te.Tensor], knobs: Knobs | None = None, threaded: bool = True
@@ -112,9 +136,7 @@ class Kernel:
         ]
         k = Builder(self.machine.register_scope, self.care, threaded)
         with self._noting_refusals(k, memories[:-1]):
-            GENERATORS[self.name].emit(
-                k, layer, self.machine, chosen, memories[: len(layer.inputs)], memories[-1]
-            )
+            self.write(k, chosen, memories[: len(layer.inputs)], memories[-1])
         body = k.finish()
         return te.extern(
             [layer.result.shape],
@@ -125,6 +147,14 @@ class Kernel:
             in_buffers=[memory.buffer for memory in memories[:-1]],
             out_buffers=[memories[-1].buffer],
         )
+
+    def write(self, k: Builder, knobs: Knobs, inputs: Sequence[Memory], output: Memory) -> None:
+        """Add its code to what `k` is building."""
+        if self.loop:
+            self.loop.write(k, self, knobs, inputs, output)
+        else:
+            for tiles in GENERATORS[self.name].tiles(k, self.layer, self.machine, knobs, inputs, output):
+                tiles.run(k)
 
     @contextmanager
     def _noting_refusals(self, k: Builder, inputs: Sequence[Memory]) -> Iterator[None]:

@@ -2,13 +2,13 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from importlib import import_module
 from typing import Any
 
 from relayq.errors import RelayqError
 from relayq.graph.node import Graph, Node
+from relayq.graph.verify import Form, gives
 from relayq.kernels.care import assign_care
-from relayq.kernels.kernel import Generator, Kernel
+from relayq.kernels.kernel import Generator, Kernel, import_backend
 from relayq.kernels.scan import plan_scan
 from relayq.kernels.scatter import scatter_layer
 from relayq.passes.fuse import fuse
@@ -23,9 +23,10 @@ def backend_for(target: Any) -> Any:
     """The package with the target's kernels."""
     if target.kind.name not in BACKENDS:
         raise RelayqError(f"relayq has kernels for llvm and cuda targets, not for {target.kind.name}.")
-    return import_module(f"relayq.kernels.{BACKENDS[target.kind.name]}")
+    return import_backend(BACKENDS[target.kind.name])
 
 
+@gives(Form.PLANNED)
 def plan(graph: Graph, target: Any, machine: Any = None) -> Graph:
     """Afterwards there are only `kernel` nodes, inputs, constants, and what the host runs itself.
 
@@ -36,8 +37,7 @@ def plan(graph: Graph, target: Any, machine: Any = None) -> Graph:
         if node.type and node.size > MAX_ELEMENTS:
             raise RelayqError(f"A tensor of shape {node.shape} has over 2^30 elements. Use a smaller batch.")
     machine = machine or backend.machine_for(target)
-    planned = assign_care(_to_kernels(graph, backend, machine))
-    return planned if machine.can_raise else backend.report_refusals(planned, machine)
+    return backend.finish(assign_care(_to_kernels(graph, backend, machine)), machine)
 
 
 def _to_kernels(graph: Graph, backend: Any, machine: Any) -> Graph:
@@ -45,7 +45,11 @@ def _to_kernels(graph: Graph, backend: Any, machine: Any) -> Graph:
 
     def to_kernel(_: Node, node: Node) -> Node:
         if node.op == "scan":
-            node = plan_scan(node, partial(_to_kernels, backend=backend, machine=machine), backend.SCAN.name)
+            node = plan_scan(
+                node,
+                partial(_to_kernels, backend=backend, machine=machine),
+                f"{backend.__name__.rpartition('.')[2]}.scan",
+            )
         elif node.op == "scatter":
             node = scatter_layer(node).with_attrs(generator=backend.SCATTER.name)
         if node.op != "layer":
@@ -56,6 +60,7 @@ def _to_kernels(graph: Graph, backend: Any, machine: Any) -> Graph:
     return graph.rewrite(to_kernel)
 
 
+@gives(Form.FUSED)
 def assign_generators(
     graph: Graph,
     candidates: Sequence[Generator],

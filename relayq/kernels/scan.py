@@ -4,48 +4,14 @@ On a CPU they are inlined in the loop. On a GPU the loop stays on the host and l
 their code exists once, however many steps there are.
 """
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable
 
 from relayq.graph import build as b
-from relayq.graph.codec import storable
-from relayq.graph.layer import Core, Layer, Operand, Step
-from relayq.graph.node import Graph, Node, TensorType
+from relayq.graph.layer import Layer
+from relayq.graph.node import Graph, Node
 from relayq.graph.recurrent import Operands, step
-from relayq.graph.view import View
-from relayq.kernels.builder import Builder, Memory
-from relayq.kernels.kernel import GENERATORS, Generator, Kernel, Knobs, Space
-from relayq.kernels.tir import Expr
-
-
-@storable
-@dataclass(frozen=True)
-class Slot:
-    """At step `t`, a tensor starts at `offset + t * stride` of a memory: an input, the result, or scratch."""
-
-    memory: int
-    offset: int = 0
-    stride: int = 0
-
-
-@storable
-@dataclass(frozen=True)
-class Stage:
-    """A kernel, with a slot for each of its inputs and then one for its result."""
-
-    kernel: Kernel
-    slots: tuple[Slot, ...]
-
-
-@storable
-@dataclass(frozen=True)
-class Loop(Core):
-    """`start` copies the initial states into the result. Each step reads one row, and writes the next."""
-
-    start: tuple[Stage, ...] = ()
-    stages: tuple[Stage, ...] = ()
-    scratch: tuple[TensorType, ...] = ()
+from relayq.kernels.kernel import Kernel
+from relayq.kernels.loop import Loop, Slot, Stage
 
 
 def plan_scan(node: Node, plan: Callable[[Graph], Graph], name: str) -> Node:
@@ -79,79 +45,13 @@ def plan_scan(node: Node, plan: Callable[[Graph], Graph], name: str) -> Node:
         **{each: Slot(i) for i, each in enumerate(scratch, result + 1)},
     }
     loop = Loop(
-        "scan",
-        tuple(Operand(i, View.dense(each.shape)) for i, each in enumerate(inputs)),
+        turns=node.shape[0] - 1,
         start=(Stage(copy.attrs["kernel"], (Slot(2), Slot(result))),),
         stages=tuple(
             Stage(each.attrs["kernel"], tuple(slots[x] for x in (*each.inputs, each))) for each in kernels
         ),
         scratch=tuple(each.tensor for each in scratch),
     )
-    products = (*given.gates.shape, given.initial.shape[-1])
-    types = tuple(each.tensor for each in inputs)
-    layer = Layer(types, node.tensor, products, View.dense(node.shape), (Step("core"),), core=loop)
-    return Node("layer", tuple(inputs), node.type, {"layer": layer, "generator": name, "info": node.info})
-
-
-@dataclass(frozen=True)
-class Shifted(Memory):
-    start: Expr = 0
-
-    def _at(self, address: Expr, lanes: int, stride: int) -> list[Expr]:
-        return super()._at(self.start + address, lanes, stride)
-
-
-def _loop(layer: Layer) -> Loop:
-    assert isinstance(layer.core, Loop)
-    return layer.core
-
-
-def _of_products(layer: Layer, settings: Callable[[Kernel], Any]) -> dict[str, Any]:
-    """The knobs of the stages that multiply by the weights, each named after its stage."""
-    stages = enumerate(stage.kernel for stage in _loop(layer).stages)
-    return {
-        f"stage{i}_{name}": value
-        for i, kernel in stages
-        if kernel.layer.core
-        for name, value in settings(kernel).items()
-    }
-
-
-class Scan(Generator):
-    def decline(self, layer: Layer, machine: Any) -> str:
-        return "" if isinstance(layer.core, Loop) else "it is not a recurrent layer"
-
-    def space(self, layer: Layer, machine: Any) -> Space:
-        return _of_products(layer, Kernel.space)
-
-    def defaults(self, layer: Layer, machine: Any) -> Knobs:
-        return _of_products(layer, Kernel.defaults)
-
-    def emit(
-        self, k: Builder, layer: Layer, machine: Any, knobs: Knobs, inputs: Sequence[Memory], output: Memory
-    ) -> None:
-        loop = _loop(layer)
-        memories = [
-            *inputs,
-            output,
-            *(k.allocate(x.size, x.dtype, "scratch", "global") for x in loop.scratch),
-        ]
-
-        def run(stage: Stage, prefix: str, t: Expr) -> None:
-            places = []
-            for slot in stage.slots:
-                whole = memories[slot.memory]
-                places.append(Shifted(whole.buffer, whole.dtype, whole.rank, t * slot.stride + slot.offset))
-            chosen = {
-                name: knobs.get(prefix + name, value) for name, value in stage.kernel.defaults().items()
-            }
-            with k.scope():
-                GENERATORS[stage.kernel.name].emit(
-                    k, stage.kernel.layer, machine, chosen, places[:-1], places[-1]
-                )
-
-        for stage in loop.start:
-            run(stage, "start_", 0)
-        for t in k.serial(layer.result.shape[0] - 1, "step"):
-            for i, stage in enumerate(loop.stages):
-                run(stage, f"stage{i}_", t)
+    layer = Layer.without_program([each.tensor for each in inputs], node.tensor)
+    kernel = Kernel(name, layer, copy.attrs["kernel"].machine, loop=loop)
+    return Node("kernel", tuple(inputs), node.type, {"kernel": kernel, "info": node.info})

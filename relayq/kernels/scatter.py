@@ -10,7 +10,7 @@ from relayq.graph.view import View
 from relayq.kernels.arithmetic import Arithmetic
 from relayq.kernels.builder import Builder, Memory, ceil_div, minimum, unravel
 from relayq.kernels.indexing import table_row
-from relayq.kernels.kernel import Generator, Knobs
+from relayq.kernels.kernel import Generator, Knobs, Tiles
 from relayq.kernels.tir import Expr, T
 
 
@@ -22,20 +22,18 @@ def scatter_layer(node: Node) -> Node:
 
 
 class Scatter(Generator):
-    """`each_task(k, count, work)` is the target's loop over tasks. Each takes `columns` columns."""
+    """`target_tiles(tile, count, work)` makes the target's tiles. Each takes `columns` columns."""
 
-    def __init__(
-        self, name: str, columns: int, each_task: Callable[[Builder, int, float], Iterator[Expr]]
-    ) -> None:
+    def __init__(self, name: str, columns: int, target_tiles: Callable[..., Tiles]) -> None:
         super().__init__(name)
-        self.columns, self.each_task = columns, each_task
+        self.columns, self.target_tiles = columns, target_tiles
 
     def decline(self, layer: Layer, machine: Any) -> str:
         return "" if layer.core and layer.core.op == "scatter" else "not a scatter"
 
-    def emit(
+    def tiles(
         self, k: Builder, layer: Layer, machine: Any, knobs: Knobs, inputs: Sequence[Memory], output: Memory
-    ) -> None:
+    ) -> Iterator[Tiles]:
         assert layer.core
         (data, indices, updates), (outer, rows, inner) = layer.arguments, layer.shape
         grid, kind = (outer, ceil_div(inner, self.columns)), layer.core.kind
@@ -45,7 +43,7 @@ class Scatter(Generator):
         def load(operand: Operand, at: list[Expr]) -> Expr:
             return inputs[operand.source].load(operand.view.at(at))
 
-        for task in self.each_task(k, math.prod(grid), math.prod(layer.shape)):
+        def tile(task: Expr) -> None:
             i, block = unravel(task, grid)
             first = block * self.columns
             width = minimum(self.columns, inner - first)
@@ -56,3 +54,5 @@ class Scatter(Generator):
                 at = [i, update, first + column]
                 place = layer.output.at([i, table_row(k, load(indices, at), rows), first + column])
                 k.store(output, place, combine(output.load(place), load(updates, at)))
+
+        yield self.target_tiles(tile, math.prod(grid), math.prod(layer.shape))

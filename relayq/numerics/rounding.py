@@ -97,7 +97,7 @@ def round_with_feedback(
 
 
 def round_along(weights: np.ndarray, grid: Grid, plan: Feedback) -> np.ndarray:
-    """The same, for a covariance that is factored already: many filters can then be rounded in pieces."""
+    """The same, for a covariance that is factored already: many filters can then be rounded in slabs."""
     groups, length, outputs = weights.shape
     order, feedback, _ = plan
     width = order.shape[-1]

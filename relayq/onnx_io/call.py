@@ -13,10 +13,10 @@ from typing import Any, Protocol
 import numpy as np
 from onnx import helper
 
-from relayq.errors import Declined
 from relayq.graph import LayerInfo, Node
 from relayq.graph import build as b
 from relayq.graph.integers import TYPES as INTEGERS
+from relayq.graph.rules import Declined, RuleTable
 
 WIDENED = ("float16", "bool")
 
@@ -28,7 +28,7 @@ class Context(Protocol):
 
 
 @dataclass(frozen=True)
-class Call:
+class OnnxCall:
     """`attrs` includes the defaults of the model's `opset`. `sources` has None for an input left out.
 
     `wanted` says of each output whether anything reads it: exporters also name those that nothing does.
@@ -90,30 +90,11 @@ class Call:
         return LayerInfo(op, self.name, weights.shape, precision=precision)
 
 
-Convert = Callable[[Call], Node | Sequence[Node]]
+Convert = Callable[[OnnxCall], Node | Sequence[Node]]
 
 
-@dataclass(frozen=True)
-class Rule:
-    """`result` is the input whose type the results have, or that type; None if `convert` sees to it.
-
-    An op on constants is evaluated by ONNX and never reaches its rule, unless the rule is `always` used.
-    """
-
-    convert: Convert
-    result: int | str | None = 0
-    always: bool = False
-
-
-RULES: dict[str, Rule] = {}
-
-
-def rule(*ops: str, result: int | str | None = 0, always: bool = False) -> Callable[[Convert], Convert]:
-    def register(convert: Convert) -> Convert:
-        RULES.update(dict.fromkeys(ops, Rule(convert, result, always)))
-        return convert
-
-    return register
+RULES = RuleTable()
+rule = RULES.rule
 
 
 def narrowed(x: Node, dtype: str) -> Node:

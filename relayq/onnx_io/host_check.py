@@ -12,12 +12,15 @@ import onnx
 
 from relayq.graph import Graph, TensorType
 from relayq.kernels.jit import Opaque, compile_graph
-from relayq.onnx_io.protos import static_type
+from relayq.onnx_io.protos import element_types, static_type
 
 # The reference runs some ops in loops of Python, so large inputs are cut down if the op allows.
 LARGE_INPUT, SMALL_EXTENT = 1 << 14, 12
 # The integer inputs of these are places or counts, so only small ones that are not negative are valid.
 _TAKE_PLACES = ("RoiAlign", "ReverseSequence", "MaxUnpool", "NegativeLogLikelihoodLoss", "TensorScatter")
+# The bounds of the made-up integers, one pair for each case. A shift must be right beyond the type's width.
+_INTEGERS = {**dict.fromkeys(_TAKE_PLACES, ((0, 0), (1, 1))), "BitShift": ((1, 5), (-70, 70))}
+_ANY_INTEGERS = ((1, 5), (-5, 5), (0, 0))
 
 
 class Mismatch(Exception):
@@ -28,6 +31,8 @@ def check_import(
     model: onnx.ModelProto, graph: Graph, lift: Callable[[onnx.ModelProto], Graph], opaque: Opaque
 ) -> None:
     """`graph` is what `lift` made of `model`, which has one node."""
+    if _may_divide_by_zero(model.graph):
+        raise Mismatch("TVM's division of this type would end the process at a divisor of zero")
     cases = []
     if any(node.size > LARGE_INPUT for node in graph.inputs):
         small = _cut_down(model)
@@ -42,6 +47,14 @@ def check_import(
             raise Mismatch(
                 "relayq has no rule for it, and TVM's version gives other values than ONNX defines"
             )
+
+
+def _may_divide_by_zero(graph: onnx.GraphProto) -> bool:
+    node = graph.node[0]
+    if node.op_type not in ("Div", "Mod") or any("float" in dtype for dtype in element_types(graph)):
+        return False
+    constants = {tensor.name: tensor for tensor in graph.initializer}
+    return node.input[1] not in constants or not onnx.numpy_helper.to_array(constants[node.input[1]]).all()
 
 
 def _cut_down(model: onnx.ModelProto) -> onnx.ModelProto:
@@ -61,7 +74,7 @@ def _cases(model: onnx.ModelProto) -> Iterator[tuple[dict[str, np.ndarray], Sequ
 
     op, rng = model.graph.node[0].op_type, np.random.default_rng(0)
     types = {value.name: tensor for value in model.graph.input if (tensor := static_type(value))}
-    for low, high in ((0, 0), (1, 1)) if op in _TAKE_PLACES else ((1, 5), (-5, 5), (0, 0)):
+    for low, high in _INTEGERS.get(op, _ANY_INTEGERS):
         inputs = {name: _made_up(tensor, rng, low, high) for name, tensor in types.items()}
         if op == "RoiAlign" and "x1" in inputs:
             inputs["x1"] = np.sort(np.abs(inputs["x1"]) * 3)  # Boxes end after they start.

@@ -14,12 +14,14 @@ import numpy as np
 from relayq.graph import Graph, Node, TensorType, Window, compose
 from relayq.graph import build as b
 from relayq.graph.ops import value_of
+from relayq.graph.verify import Form, gives
 from relayq.passes.attention import is_softmax_sum
 from relayq.passes.commute import is_zero, same_value
 from relayq.passes.simplify import simplify
 from relayq.passes.transposes import cancel_transposes
 
 
+@gives(Form.SIMULATED)
 def in_runtime_patterns(graph: Graph) -> Graph:
     """One grid an activation, and channel-first convs and pools, unless they are products or reductions."""
     for rules in (_GRID_RULES, _LAYOUT_RULES):

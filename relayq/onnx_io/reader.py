@@ -17,13 +17,15 @@ import onnx
 from onnx import helper, numpy_helper
 
 import relayq.onnx_io.rules  # noqa: F401  (fills RULES)
-from relayq.errors import Declined, RelayqError
+from relayq.errors import RelayqError
 from relayq.graph import Graph, Node
 from relayq.graph import build as b
 from relayq.graph.node import is_plain
 from relayq.graph.ops import value_of
+from relayq.graph.rules import Rule
+from relayq.graph.verify import Form, gives
 from relayq.onnx_io.batch import check_new_batch
-from relayq.onnx_io.call import RULES, WIDENED, Call, Rule, element_type, narrowed
+from relayq.onnx_io.call import RULES, WIDENED, OnnxCall, element_type, narrowed
 from relayq.onnx_io.files import Source, first_line, load_model, load_tensor
 from relayq.onnx_io.host_check import Mismatch, check_import
 from relayq.onnx_io.inputs import Shapes, changed_batches, placeholders
@@ -71,6 +73,7 @@ def read(source: Source, shapes: Shapes | None = None, frontend: Frontend | None
     return read_loaded(*load_model(source, detached), shapes, frontend, detached=detached)
 
 
+@gives(Form.LIFTED)
 def read_loaded(
     model: onnx.ModelProto,
     folder: Path | None,
@@ -82,7 +85,7 @@ def read_loaded(
     """The ops in `leave` go to `frontend` although they have rules."""
 
     def read_with(inputs: Sequence[Node]) -> Graph:
-        return _read_graph(model, inputs, _Reader(model, folder, frontend, leave, dict(detached or {})))
+        return _read_graph(model, inputs, _GraphReader(model, folder, frontend, leave, dict(detached or {})))
 
     graph = read_with(placeholders(model.graph, shapes))
     if changed := changed_batches(model.graph, graph.inputs):
@@ -90,11 +93,11 @@ def read_loaded(
     return graph
 
 
-def _read_graph(model: onnx.ModelProto, inputs: Sequence[Node], reader: _Reader) -> Graph:
+def _read_graph(model: onnx.ModelProto, inputs: Sequence[Node], reader: _GraphReader) -> Graph:
     outputs = reader.run(model.graph, {node.name: node for node in inputs})
     names = tuple(value.name for value in model.graph.output)
-    for name, node in zip(names, outputs, strict=True):
-        if node.type is None:
+    for name, value, node in zip(names, model.graph.output, outputs, strict=True):
+        if node.type is None or value.type.HasField("sequence_type"):
             raise RelayqError(f"Output {name!r} is a sequence. Export the model with tensors as its outputs.")
         if not is_plain(node.dtype):
             raise RelayqError(
@@ -103,7 +106,7 @@ def _read_graph(model: onnx.ModelProto, inputs: Sequence[Node], reader: _Reader)
     return Graph(tuple(inputs), tuple(map(reader.stored, outputs)), {"output_names": names})
 
 
-class _Reader:
+class _GraphReader:
     def __init__(
         self,
         model: onnx.ModelProto,
@@ -163,13 +166,8 @@ class _Reader:
             sources = [used.get(each) for each in proto.input]
             attrs = attributes_of(proto, schema)
             wanted = [each in needed for each in proto.output]
-            call = Call(proto.op_type, name, self.opsets.get("", 1), attrs, sources, wanted, self)
-            try:
-                results = _by_rule(rule, call)
-            except Declined as declined:
-                if declined.args:  # The operands do not fit together, and would not for TVM either.
-                    raise
-            else:
+            call = OnnxCall(proto.op_type, name, self.opsets.get("", 1), attrs, sources, wanted, self)
+            if (results := _by_rule(rule, call)) is not None:
                 return [b.const(value_of(x)) for x in results] if constant and by_own_opset else results
         if schema and constant:
             return self.fold(proto, used)
@@ -298,8 +296,9 @@ class _Reader:
         return self.through_host(cast, {"x": x}, "cast")[0]
 
 
-def _by_rule(rule: Rule, call: Call) -> list[Node]:
-    converted = rule.convert(call)
+def _by_rule(rule: Rule, call: OnnxCall) -> list[Node] | None:
+    if (converted := rule.apply(call)) is None:
+        return None
     results = [converted] if isinstance(converted, Node) else list(converted)
     if rule.result is not None:
         dtype = rule.result if isinstance(rule.result, str) else call.source(rule.result).dtype

@@ -57,7 +57,7 @@ def write(graph: Graph, original: onnx.ModelProto, batch: str | None) -> onnx.Mo
     opsets = {entry.domain: entry.version for entry in original.opset_import if entry.domain != "ai.onnx"}
     opsets[""] = max(opsets.get("", 0), OPSET)
     output_names = [value.name for value in original.graph.output]
-    writer = _Writer(graph.inputs, output_names, opsets[""])
+    writer = _ProtoWriter(graph.inputs, output_names, opsets[""])
     for node in graph.nodes:
         writer.add(node)
     for node, name in zip(graph.outputs, output_names, strict=True):
@@ -80,7 +80,7 @@ def write(graph: Graph, original: onnx.ModelProto, batch: str | None) -> onnx.Mo
     return model
 
 
-class _Writer:
+class _ProtoWriter:
     def __init__(self, inputs: Sequence[Node], reserved: Sequence[str], opset: int) -> None:
         self.opset = opset
         self.names = {node: node.name for node in inputs}

@@ -8,6 +8,7 @@ from relayq.config import QConfig
 from relayq.graph import build as b
 from relayq.graph.node import Graph, LayerInfo, Node
 from relayq.graph.recurrent import Operands
+from relayq.graph.verify import Form, gives
 from relayq.passes.layer_table import by_index, by_name, layer_table, number_layers
 from relayq.passes.marks import mark_tensors
 from relayq.passes.simplify import simplify, without
@@ -18,6 +19,7 @@ MAX_DEPTH = 2**31 // (255 * 128)
 STOCK_NAMES = {"matmul": ("nn.batch_matmul", "nn.matmul"), "embedding": ("take",)}
 
 
+@gives(Form.ANNOTATED)
 def annotate(graph: Graph, config: QConfig) -> Graph:
     graph, skipped = prepare(graph, config)
     imported = _is_imported(graph)

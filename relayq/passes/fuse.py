@@ -10,6 +10,7 @@ from relayq.graph import build as b
 from relayq.graph.layer import Core, Layer, Operand, Step
 from relayq.graph.node import Graph, Node, Window, post_order
 from relayq.graph.ops import Kind, kind, value_of
+from relayq.graph.verify import Form, gives
 from relayq.graph.view import View
 from relayq.passes.affine import shorten
 from relayq.passes.groups import Group, Storage, find_groups
@@ -20,6 +21,7 @@ SMALL_CONSTANT = 1 << 13
 ALIGNMENT = 16
 
 
+@gives(Form.FUSED)
 def fuse(graph: Graph) -> Graph:
     """Expects a simplified graph. Afterwards it holds only layers, leaves and barriers."""
     graph = graph.rewrite(lambda _, node: _prepare(node))

@@ -12,6 +12,7 @@ import numpy as np
 from relayq.graph import build as b
 from relayq.graph.node import Graph, Node
 from relayq.graph.ops import Kind, kind
+from relayq.graph.verify import Form, gives
 from relayq.passes.attention import is_softmax_sum
 from relayq.passes.groups import find_groups
 from relayq.passes.sensitivity import fragile
@@ -31,6 +32,7 @@ def is_quantized(node: Node) -> bool:
     return node.op == "conv" and node.dtype == "float32" and bool(node.info and node.info.precision == "int8")
 
 
+@gives(Form.ANNOTATED)
 def mark_tensors(graph: Graph) -> Graph:
     """Put a `mark` on each tensor to round. Those that an 8-bit layer multiplies are `required`."""
     for_runtimes = graph.attrs.get(FOR_RUNTIMES, False)

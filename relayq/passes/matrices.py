@@ -15,8 +15,8 @@ from relayq.graph.packed import PANEL, Packed, Packing
 from relayq.graph.view import View
 from relayq.system import release
 
-# Weights are worked on in pieces of about this many, so that no step needs a copy of a whole matrix.
-PIECE = 1 << 20
+# Weights are worked on in slabs of about this many, so that no step needs a copy of a whole matrix.
+SLAB = 1 << 20
 
 
 @dataclass(frozen=True, eq=False)
@@ -71,16 +71,16 @@ class Matrix:
     def sample(self, number: int, count: int = 128) -> np.ndarray:
         return self.columns(number, slice(None, None, math.ceil(self.filters / count)))
 
-    def pieces(self) -> Iterator[slice]:
+    def slabs(self) -> Iterator[slice]:
         """Runs of whole panels."""
-        step = max(PIECE // (self.depth * PANEL), 4) * PANEL
+        step = max(SLAB // (self.depth * PANEL), 4) * PANEL
         return (slice(start, start + step) for start in range(0, self.filters, step))
 
     def equals(self, other: Matrix) -> bool:
         """By value: exporters write a tied matrix twice, once transposed."""
         if (self.sets, self.filters, self.depth) != (other.sets, other.filters, other.depth):
             return False
-        parts = [slice(1), *self.pieces()]
+        parts = [slice(1), *self.slabs()]
         return all(
             np.array_equal(self.columns(number, part), other.columns(number, part))
             for number in range(self.sets)

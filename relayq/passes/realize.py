@@ -7,12 +7,14 @@ import numpy as np
 from relayq.errors import RelayqError
 from relayq.graph import build as b
 from relayq.graph.node import Graph, Node
+from relayq.graph.verify import Form, gives
 from relayq.passes.commute import is_zero
 from relayq.passes.fuse import fuse
 from relayq.passes.packed_codes import with_packed_codes
 from relayq.passes.simplify import simplify
 
 
+@gives(Form.FUSED)
 def realize(graph: Graph) -> Graph:
     if any(node.op == "mark" for node in graph.nodes):
         raise RelayqError("realize() needs ranges: run calibrate() between annotate() and realize().")

@@ -19,6 +19,7 @@ from relayq.graph import build as b
 from relayq.graph.compose import along
 from relayq.graph.node import Graph, Node, Window, post_order
 from relayq.graph.ops import OPS, Kind, evaluate_node, kind
+from relayq.graph.verify import Form, gives
 from relayq.passes import commute
 from relayq.passes.attention import normalize_afterwards
 from relayq.passes.sensitivity import deciding
@@ -30,6 +31,7 @@ SMALL_CONSTANT = 4096
 _NEUTRAL = {"add": 0, "mul": 1, "div": 1, "iadd": 0, "isub": 0, "imul": 1}
 
 
+@gives(Form.LIFTED)
 def simplify(graph: Graph) -> Graph:
     graph = widen_float16(graph)
     graph = cancel_transposes(graph.rewrite(lambda _, node: _fold(node) or node))

@@ -9,6 +9,7 @@ import numpy as np
 from relayq.graph import build as b
 from relayq.graph.node import Graph, Node, TensorType
 from relayq.graph.ops import Kind, kind
+from relayq.graph.verify import Form, gives
 from relayq.graph.view import reshape_groups
 
 Axes = tuple[int, ...]
@@ -27,6 +28,7 @@ class Pending:
         return Pending(node, tuple(range(node.rank)) if node.type else (), anchored)
 
 
+@gives(Form.LIFTED)
 def cancel_transposes(graph: Graph) -> Graph:
     transpose = cache(_transpose)
     pending: dict[Node, Pending] = {}

@@ -5,8 +5,10 @@ from dataclasses import replace
 from relayq.graph import build as b
 from relayq.graph.node import Graph, Node, TensorType
 from relayq.graph.ops import Kind, kind
+from relayq.graph.verify import Form, gives
 
 
+@gives(Form.LIFTED)
 def widen_float16(graph: Graph) -> Graph:
     """Casts remain only at the graph's inputs and outputs, and around what the host runs."""
     wide: dict[Node, Node] = {}

@@ -11,18 +11,21 @@ import numpy as np
 from relayq.graph import build as b
 from relayq.graph.node import Graph, Node
 from relayq.graph.ops import Kind, kind
+from relayq.graph.verify import Form, gives
 from relayq.kernels.jit import Opaque, compile_graph
 from relayq.passes.marks import is_quantized, mark_tensors
 from relayq.passes.simplify import simplify, without
 from relayq.quantizer.calibrate.weights import times_channels
-from relayq.quantizer.workers import in_parallel, progress
+from relayq.quantizer.runner import Sample, run_on
+from relayq.quantizer.workers import progress
 
 # No channel is stretched as if it were smaller than this share of the typical one: it may wake up on other
 # data.
 LEAST_SHARE = 1 / 4
 
 
-def equalize(graph: Graph, samples: Sequence[Sequence[np.ndarray]], opaque: Opaque | None) -> Graph:
+@gives(Form.ANNOTATED)
+def equalize(graph: Graph, samples: Sequence[Sample], opaque: Opaque | None) -> Graph:
     """Takes and returns an annotated graph.
 
     Results keep all but their last places, and values below a cap.
@@ -36,12 +39,12 @@ def equalize(graph: Graph, samples: Sequence[Sequence[np.ndarray]], opaque: Opaq
 
 
 def _reaches(
-    graph: Graph, tensors: Sequence[Node], samples: Iterable[Sequence[np.ndarray]], opaque: Opaque | None
+    graph: Graph, tensors: Sequence[Node], samples: Iterable[Sample], opaque: Opaque | None
 ) -> list[np.ndarray]:
     """The greatest magnitude in each channel of each tensor."""
     largest = [b.reduce("max", b.elementwise("abs", x), range(x.rank - 1)) for x in tensors]
     run = compile_graph(graph.with_outputs(largest), opaque)
-    found = progress(in_parallel(lambda arrays: run(*arrays), samples), "Measuring channels")
+    found = progress(run_on(samples, run), "Measuring channels")
     return [np.max(each, axis=0).ravel() for each in zip(*found, strict=True)]
 
 

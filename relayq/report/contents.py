@@ -113,6 +113,7 @@ def make_report(qmod: Any, library: Library, model: str = "model") -> Report:
     # A layer may take several kernels; the one that multiplies most names it.
     by_work = sorted(manifest.calls, key=lambda call: manifest.kernels[call[1]]["macs"])
     kernels = {order: manifest.kernels[symbol]["name"] for _, symbol, _, order in by_work}
+    kernels |= {order: manifest.kernels[symbol]["name"] for order, symbol in manifest.chained}
     spent: dict[int | None, float] = {}
     for time in times or ():
         spent[time.order] = spent.get(time.order, 0) + 1e3 * time.seconds

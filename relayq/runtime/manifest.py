@@ -40,7 +40,8 @@ class Manifest:
     """`kernels` maps a symbol to its name, macs, precision and arguments, each [shape, dtype, is constant].
 
     A kernel that looks up rows by an index that may be out of range also has `rows`, their number.
-    `calls` lists [region, symbol, layer's name, layer's order] in the order they run.
+    `calls` lists [region, symbol, layer's name, layer's order] in the order they run. `chained` lists
+    [layer's order, symbol] for the layers that run inside a later layer's call.
     """
 
     cpu_flags: list[str] = field(default_factory=list)
@@ -48,6 +49,7 @@ class Manifest:
     kernels: dict[str, dict[str, Any]] = field(default_factory=dict)
     calls: list[Any] = field(default_factory=list)
     device: str | None = None
+    chained: list[Any] = field(default_factory=list)
 
     def text(self) -> str:
         return json.dumps({"version": _VERSION, **asdict(self)}, separators=(",", ":"))
@@ -71,6 +73,7 @@ class Manifest:
         self.cpu_flags = sorted({*self.cpu_flags, *other.cpu_flags})
         self.inputs = self.inputs or other.inputs
         self.device = self.device or other.device
+        self.chained += other.chained
         self.kernels.update(other.kernels)
         self.calls = sorted(self.calls + other.calls, key=lambda call: call[0])
 

@@ -22,7 +22,7 @@ _library.TVMArrayCopyFromBytes.argtypes = [ctypes.c_void_p, ctypes.c_void_p, cty
 _library.TVMArrayCopyToBytes.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t]
 
 
-class Device(NamedTuple):
+class DeviceId(NamedTuple):
     kind: int
     number: int = 0
 
@@ -102,7 +102,7 @@ class Tensor(Object):
         self.dtype = header.dtype
 
     @classmethod
-    def holding(cls, array: np.ndarray | dlpack.GpuInput, device: Device) -> "Tensor":
+    def holding(cls, array: np.ndarray | dlpack.GpuInput, device: DeviceId) -> "Tensor":
         handle = ctypes.c_void_p()
         kind, bits = _KINDS[array.dtype.kind], 1 if array.dtype == bool else array.dtype.itemsize * 8
         shape = (ctypes.c_int64 * array.ndim)(*array.shape)
@@ -123,7 +123,7 @@ class Tensor(Object):
         return array
 
     def copy_on_gpu(self) -> "Tensor":
-        device = Device(*self.__dlpack_device__())
+        device = DeviceId(*self.__dlpack_device__())
         copy = Tensor.holding(dlpack.GpuInput("output", self), device)
         device.wait()
         return copy
@@ -147,7 +147,7 @@ def _convert(argument: Any, value: _Value) -> int:
     if isinstance(argument, Object):
         value.handle = argument.handle
         return argument.code
-    if isinstance(argument, Device):
+    if isinstance(argument, DeviceId):
         value.device = tuple(argument)
         return _DEVICE
     if isinstance(argument, str):

@@ -13,14 +13,14 @@ from relayq.runtime.cuda.replay import Replay
 from relayq.runtime.executor import DEVICE_TYPES, POOLED_ALLOCATOR, Executor, Port
 
 
-class _Executor:
+class _RelayExecutor:
     """What the two executors share. TVM names a kernel `symbol_prefix` plus the name of its op."""
 
     symbol_prefix: str
 
     def __init__(self, kernels: capi.Module, device: str) -> None:
         self.kernels = kernels
-        self.device = capi.Device(DEVICE_TYPES[device])
+        self.device = capi.DeviceId(DEVICE_TYPES[device])
 
     def tensor(self, array: np.ndarray) -> capi.Tensor:
         return capi.Tensor.holding(array, self.device)
@@ -35,7 +35,7 @@ class _Executor:
         return run
 
 
-class GraphExecutor(_Executor):
+class GraphExecutor(_RelayExecutor):
     symbol_prefix = "tvmgen_default_fused_"
 
     def __init__(self, factory: capi.Module, device: str) -> None:
@@ -70,7 +70,7 @@ class CudaGraphExecutor(GraphExecutor):
         self.run = Replay(self.run, self.device.use_stream)
 
 
-class VirtualMachine(_Executor):
+class VirtualMachine(_RelayExecutor):
     symbol_prefix = "vm_mod_fused_"
 
     def __init__(self, executable: capi.Module, device: str) -> None:

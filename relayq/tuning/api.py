@@ -38,7 +38,7 @@ def tune(
     """
     start, host = time.monotonic(), hosts.current()
     from relayq.hosts import target as targets
-    from relayq.tuning import devices, lab, run
+    from relayq.tuning import candidates, devices, run
 
     if not isinstance(seconds, numbers.Real) or not 0 < seconds < math.inf:
         raise RelayqError(f"seconds must be a positive number, such as 600, not {seconds!r}.")
@@ -47,9 +47,9 @@ def tune(
     found = devices.find(target, threads, tracker, key)
     graph = host.lift(mod, params)
     with tempfile.TemporaryDirectory(prefix="relayq-", ignore_cleanup_errors=True) as folder:
-        bench = lab.Lab(graph, target, found, Path(folder))
-        with interrupt_held(bench.cancel), closing(bench.workers):
-            return run.run(bench, Path(log), start + float(seconds))
+        timer = candidates.CandidateTimer(graph, target, found, Path(folder))
+        with interrupt_held(timer.cancel), closing(timer.workers):
+            return run.run(timer, Path(log), start + float(seconds))
 
 
 def apply_log(log: PathLike) -> AbstractContextManager[Any]:

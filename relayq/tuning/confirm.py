@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from relayq.tuning.lab import Lab
+from relayq.tuning.candidates import CandidateTimer
 from relayq.tuning.log import Record
 from relayq.tuning.tasks import Point, Task
 
@@ -30,11 +30,11 @@ def finalists(task: Task) -> list[Point]:
 
 
 def find_winners(
-    tasks: Sequence[Task], lab: Lab, keep: Callable[[Task, dict[Point, float]], None]
+    tasks: Sequence[Task], timer: CandidateTimer, keep: Callable[[Task, dict[Point, float]], None]
 ) -> list[Winner]:
     """The kernels whose knobs should change, the clearest gains first."""
     winners = []
-    for task, times in lab.time_kernels(
+    for task, times in timer.time_kernels(
         {t: points for t in tasks if (points := finalists(t))}, _SECONDS_EACH
     ):
         keep(task, times)
@@ -49,7 +49,12 @@ def find_winners(
 
 
 def confirm(
-    winners: Sequence[Winner], lab: Lab, baseline: Path, records: Sequence[Record], seconds: float, end: float
+    winners: Sequence[Winner],
+    timer: CandidateTimer,
+    baseline: Path,
+    records: Sequence[Record],
+    seconds: float,
+    end: float,
 ) -> tuple[Sequence[Winner], list[float] | None]:
     """Build the network with the winners, and keep them only if it beats `baseline`, the one of `records`.
 
@@ -60,8 +65,10 @@ def confirm(
         if not winners:
             break
         start = time.monotonic()
-        tuned = lab.build_network([*records, *(each.task.choose(each.point, lab.target) for each in winners)])
-        times = lab.time_networks([baseline, tuned], seconds)
+        tuned = timer.build_network(
+            [*records, *(each.task.choose(each.point, timer.target) for each in winners)]
+        )
+        times = timer.time_networks([baseline, tuned], seconds)
         if times is None or times[1] < times[0]:
             return winners, times
         if 2 * time.monotonic() - start > end:

@@ -20,9 +20,12 @@ import tvm
 
 from relayq.errors import RelayqError
 from relayq.files import PathLike
+from relayq.graph import codec
+from relayq.graph.layer import Layer
 from relayq.hosts.lowering import read_kernel
-from relayq.kernels.kernel import Kernel, Knobs, Space
+from relayq.kernels.kernel import Kernel, Knobs, Space, import_backend
 from relayq.kernels.knobs import PREFIX, is_in_space, ordered_space
+from relayq.kernels.loop import Loop
 
 logger = logging.getLogger("relayq")
 
@@ -80,8 +83,23 @@ def _parse(line: str) -> Record:
         raise ValueError("not a record of this format")
     if not task.startswith(PREFIX):
         return Record(task, "", {}, seconds, line)
+    if '"core":{"@":"Loop"' in str(arguments[0]):
+        arguments[0] = _with_own_loop(arguments[0])
+        line = json.dumps(row)
     knobs = {name: value for name, _, value in row["config"]["entity"]}
     return Record(task, str(arguments[0]), knobs, seconds, line)
+
+
+def _with_own_loop(description: str) -> str:
+    """Release 0.1.0 described a recurrence's loop as the core of its layer."""
+    kernel = json.loads(description)
+    import_backend(kernel["name"])
+    layer = kernel["layer"]
+    old, result = layer["core"], codec.loads(json.dumps(layer["result"]))
+    parts = {name: codec.loads(json.dumps(old.get(name, []))) for name in ("stages", "start", "scratch")}
+    whole = Layer.without_program(codec.loads(json.dumps(layer["inputs"])), result)
+    machine = parts["start"][0].kernel.machine
+    return Kernel(kernel["name"], whole, machine, loop=Loop(result.shape[0] - 1, **parts)).description
 
 
 def read(path: PathLike) -> list[Record]:

@@ -10,8 +10,8 @@ from collections.abc import Callable, Sequence
 
 from tqdm import tqdm
 
+from relayq.tuning.candidates import CandidateTimer
 from relayq.tuning.confirm import finalists
-from relayq.tuning.lab import Lab
 from relayq.tuning.proposals import propose
 from relayq.tuning.tasks import Point, Task
 from relayq.tuning.trial import work
@@ -24,7 +24,7 @@ _BATCHES_PER_BUILDER = 4
 
 
 def search(
-    tasks: Sequence[Task], lab: Lab, end: float, keep: Callable[[Task, dict[Point, float]], None]
+    tasks: Sequence[Task], timer: CandidateTimer, end: float, keep: Callable[[Task, dict[Point, float]], None]
 ) -> int:
     """Try candidates, and stop in time to re-time the finalists by `end`. Returns how many were tried.
 
@@ -35,14 +35,14 @@ def search(
     with _Progress(tasks, end - start) as progress:
         while batches > 0 and not all(task.exhausted for task in tasks):
             began, before = time.monotonic(), tried
-            for task, times in lab.time_kernels(_next_round(tasks, batches, rng), _SECONDS_EACH):
+            for task, times in timer.time_kernels(_next_round(tasks, batches, rng), _SECONDS_EACH):
                 keep(task, times)
                 tried += len(times) - 1
                 progress.show(time.monotonic() - start, tried)
             now = time.monotonic()
             left = (end - now) * max(tried - before, 1) / (now - began)
             left -= sum(len(finalists(task)) for task in tasks)
-            batches = min(math.ceil(left / _BATCH), 4 * batches, _BATCHES_PER_BUILDER * lab.builders)
+            batches = min(math.ceil(left / _BATCH), 4 * batches, _BATCHES_PER_BUILDER * timer.builders)
     return tried
 
 

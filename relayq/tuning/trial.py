@@ -6,17 +6,13 @@ to the network's weights, bring that about.
 """
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 
 from relayq.graph import Node, TensorType
-from relayq.graph.layer import Core, Layer
-from relayq.kernels.builder import Builder, Memory
-from relayq.kernels.kernel import GENERATORS, Generator, Kernel, Knobs, Space
-from relayq.kernels.scan import Shifted
+from relayq.graph.layer import Layer
+from relayq.kernels.kernel import Kernel
+from relayq.kernels.loop import Loop, Slot, Stage
 
 _ALIGNMENT = 256  # elements; enough for any vector load
 _MOST_BYTES = 64 << 20
@@ -33,42 +29,6 @@ def work(kernel: Kernel) -> int:
     """A rough cost, in multiply-adds."""
     moved = sum(map(size_in_bytes, (*kernel.layer.inputs, kernel.layer.result)))
     return kernel.macs + _MACS_PER_BYTE * moved
-
-
-@dataclass(frozen=True, kw_only=True)
-class _Repeat(Core):
-    """Call number `i` of `kernel` reads each input from `i * stride` on."""
-
-    kernel: Kernel
-    strides: tuple[int, ...]
-    calls: int
-
-
-def _repeat(layer: Layer) -> _Repeat:
-    assert isinstance(layer.core, _Repeat)
-    return layer.core
-
-
-class _Repeater(Generator):
-    def decline(self, layer: Layer, machine: Any) -> str:
-        return "" if isinstance(layer.core, _Repeat) else "it is only for timing"
-
-    def space(self, layer: Layer, machine: Any) -> Space:
-        return _repeat(layer).kernel.space()
-
-    def emit(
-        self, k: Builder, layer: Layer, machine: Any, knobs: Knobs, inputs: Sequence[Memory], output: Memory
-    ) -> None:
-        repeat = _repeat(layer)
-        for call in k.serial(repeat.calls, "call"):
-            copies = [
-                Shifted(whole.buffer, whole.dtype, whole.rank, call * stride) if stride else whole
-                for whole, stride in zip(inputs, repeat.strides, strict=True)
-            ]
-            GENERATORS[repeat.kernel.name].emit(k, repeat.kernel.layer, machine, knobs, copies, output)
-
-
-_REPEATER = _Repeater("trial")
 
 
 class Trial:
@@ -88,5 +48,8 @@ class Trial:
             TensorType((self.calls * stride,), x.dtype) if stride else x
             for x, stride in zip(timed.layer.inputs, strides, strict=True)
         )
-        core = _Repeat("repeat", (), kernel=timed, strides=strides, calls=self.calls)
-        self.kernel = Kernel(_REPEATER.name, replace(timed.layer, inputs=inputs, core=core), timed.machine)
+        slots = (*(Slot(i, stride=stride) for i, stride in enumerate(strides)), Slot(len(strides)))
+        loop = Loop(self.calls, (Stage(timed, slots),))
+        self.kernel = Kernel(
+            "trial", Layer.without_program(inputs, timed.layer.result), timed.machine, loop=loop
+        )

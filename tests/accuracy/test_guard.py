@@ -22,7 +22,7 @@ from relayq.errors import RelayqError
 from relayq.graph import codec
 from relayq.kernels import plan
 from relayq.numerics import relative_error
-from relayq.quantizer.calibrate import pieces
+from relayq.quantizer.calibrate import segments
 from relayq.quantizer.calibrate.judging import part_error
 from relayq.quantizer.calibrate.search import apportion, cheapest
 
@@ -67,7 +67,7 @@ def test_the_trials_plan_each_layer_once_in_float_and_once_rounded(monkeypatch):
         planned.update(node.info.name for node in piece.nodes if node.op == "conv")
         return plan(piece, *where)
 
-    monkeypatch.setattr(pieces, "plan", counting)
+    monkeypatch.setattr(segments, "plan", counting)
     _, findings = quantized(with_a_fragile_layer(), DATA)
     assert findings.skip_conv_layers == (2,)
     assert planned == {f"c{index}": 2 for index in range(5)}

@@ -12,7 +12,7 @@ from resnet_layers import LAYERS, resnet_layer
 from relayq.graph import build as b
 from relayq.graph import compose as c
 from relayq.kernels import plan
-from relayq.kernels.cuda.tiling import Gemm, Tiling
+from relayq.kernels.cuda.tiling import BlockTiling, Gemm
 
 # channels, filters, groups, data type: the kernel for sm_60, sm_75 and sm_80
 SHAPE_CLASSES = {
@@ -93,7 +93,7 @@ def test_default_grids_fill_the_device_at_batch_1(arch):
     split = []
     for name in LAYERS:
         kernel = next(each for each in planned(resnet_layer(name, batch=1), arch) if "conv" in each.name)
-        tiling = Tiling(**kernel.defaults())
+        tiling = BlockTiling(**kernel.defaults())
         assert math.prod(tiling.grid(Gemm.of(kernel.layer))) >= 0.75 * kernel.machine.multiprocessors, name
         assert all(value in kernel.space()[knob] for knob, value in kernel.defaults().items())
         split += [name] * (tiling.slices > 1)

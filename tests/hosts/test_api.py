@@ -258,3 +258,18 @@ def test_a_missing_or_unsupported_tvm_gets_the_install_command(folder, version, 
     output = python(code, tmp_path)
     assert message in output
     assert "pip install 'relayq[relax]'" in output
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("broken", [False, True])
+def test_a_tvm_newer_than_the_tested_one_is_tried(broken):
+    script = f"""
+import tvm
+tvm.__version__ = "99.0.0"
+if {broken}:
+    del tvm.te.extern
+import relayq
+relayq.partition()
+"""
+    result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert (result.returncode, "does not work with this TVM 99.0.0" in result.stderr) == (broken, broken)

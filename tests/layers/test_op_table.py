@@ -14,7 +14,7 @@ from relayq.graph.ops import OPS, Kind
 from relayq.graph.packed import Packed, Packing
 from relayq.graph.recurrent import Cell, Operands, scan
 from relayq.hosts import target
-from relayq.onnx_io.call import RULES
+from relayq.onnx_io.reader import RULES
 
 PAGE = Path(__file__).parents[2] / "docs" / "ops.md"
 TARGETS = {

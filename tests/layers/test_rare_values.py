@@ -379,3 +379,18 @@ def test_imported_ties_round_as_onnx_says(target):
     outputs = [net.QuantizeLinear(z, 0.074, np.uint8(zero)) for z in (x, net.Add(x, y)) for zero in (4, 7)]
     codes = np.arange(256, dtype="uint8")
     assert_same(net.model(*outputs), {"x0": codes, "x1": codes[::-1] // 3}, target)
+
+
+def test_a_float_remainder_has_the_sign_of_the_divisor():
+    net = Net(opset=21)
+    model = net.model(net.Mod(net.input(6), net.input(6), fmod=0))
+    x, y = np.float32([[7, -7, 7, -6, -3, 3], [2, 2, -2, 3, np.inf, np.inf]])
+    np.testing.assert_array_equal(compiled(model)({"x0": x, "x1": y})[0], [1, 1, -1, 0, np.inf, 3])
+
+
+def test_unsigned_division_that_could_end_the_process_is_refused():
+    net = Net()
+    x = net.Cast(net.input(3), to=onnx.TensorProto.UINT32)
+    with pytest.raises(RelayqError, match="divisor of zero"):
+        relayq.from_onnx(net.model(net.Div(x, x)))
+    assert_same(net.model(net.Div(x, np.uint32([1, 2, 7]))), {"x0": np.float32([5, 5, 50])})

@@ -1,4 +1,4 @@
-"""The search and its verdicts, against a lab whose times follow a formula and whose clock is its own."""
+"""The search and its verdicts, against a timer whose times follow a formula and whose clock is its own."""
 
 import math
 import random
@@ -69,10 +69,10 @@ def outcome(path):
 
 
 def test_the_budget_goes_to_the_costliest_kernel_and_its_winner_is_logged(monkeypatch, tmp_path):
-    lab, path = PaperLab(monkeypatch), tmp_path / "tune.log"
-    result = lab.tune(path, 60)
+    timer, path = PaperLab(monkeypatch), tmp_path / "tune.log"
+    result = timer.tune(path, 60)
     heavy, *light = outcome(path)
-    assert 50 <= lab.now <= 66
+    assert 50 <= timer.now <= 66
     assert len(heavy.times) > 3 * sum(len(task.times) for task in light)
     assert heavy.chosen == min(heavy.times, key=heavy.times.get) != heavy.default
     assert result.improved >= 1 and result.speedup == pytest.approx(1 / 0.9)
@@ -118,10 +118,10 @@ def test_an_interrupted_run_changes_no_build_and_the_next_repeats_no_trial(monke
         Interrupted(monkeypatch).tune(path, 100)
     assert log.for_building(log.read(path)) == []
     done = {(task.kernel, point) for task in outcome(path) for point in task.times if point != task.default}
-    lab = PaperLab(monkeypatch)
-    result = lab.tune(path, 30)
+    timer = PaperLab(monkeypatch)
+    result = timer.tune(path, 30)
     assert result.resumed == len(done) > 0
-    assert not done.intersection(lab.tried[: result.trials])
+    assert not done.intersection(timer.tried[: result.trials])
 
 
 def test_proposals_find_the_best_of_a_large_space_in_few_trials(monkeypatch):

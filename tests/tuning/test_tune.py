@@ -23,10 +23,10 @@ from relayq.graph import codec
 from relayq.hosts.target import parse
 from relayq.kernels import tir
 from relayq.tuning import log
+from relayq.tuning.candidates import CandidateTimer
 from relayq.tuning.devices import Devices
 from relayq.tuning.interrupts import interrupt_held
 from relayq.tuning.jobs import ENTRY
-from relayq.tuning.lab import Lab
 
 pytestmark = pytest.mark.slow
 
@@ -83,18 +83,18 @@ def test_a_stopped_run_opened_no_socket_leaves_no_process_and_resumes(tmp_path, 
 
 
 def test_ctrl_c_during_builds_drops_the_waiting_ones_and_comes_after_them(tmp_path, monkeypatch):
-    task, lab = tunable.tasks()[0], Lab(None, parse("cpu"), Devices(), tmp_path)
-    build, results = lab.workers.build, []
+    task, timer = tunable.tasks()[0], CandidateTimer(None, parse("cpu"), Devices(), tmp_path)
+    build, results = timer.workers.build, []
 
     def interrupted(modules):
         signal.raise_signal(signal.SIGINT)
         results.extend(build(modules))
         return results
 
-    monkeypatch.setattr(lab.workers, "build", interrupted)
+    monkeypatch.setattr(timer.workers, "build", interrupted)
     previous = signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores Ctrl-C.
-    with pytest.raises(KeyboardInterrupt), interrupt_held(lab.cancel), closing(lab.workers):
-        list(lab.time_kernels({task: tunable.neighbours(task, 2)}, 0))
+    with pytest.raises(KeyboardInterrupt), interrupt_held(timer.cancel), closing(timer.workers):
+        list(timer.time_kernels({task: tunable.neighbours(task, 2)}, 0))
     assert signal.signal(signal.SIGINT, previous) is signal.default_int_handler
     assert ["Tuning was stopped" in result for result in results] == [True] * 3
 
@@ -106,9 +106,9 @@ def test_a_candidate_that_crashes_fails_alone(tmp_path):
     end = tir.T.Evaluate(tir.T.call_extern("int32", "raise", int(signal.SIGKILL)))
     output = tvm.te.extern([result.shape], inputs, lambda *_: end, dtype=result.dtype)
     task._modules[crashing] = tir.module_of({ENTRY: [*inputs, output]})
-    lab = Lab(None, parse("cpu"), Devices(), tmp_path)
-    with closing(lab.workers):
-        ((_, times),) = lab.time_kernels({task: [crashing, sound]}, 0)
+    timer = CandidateTimer(None, parse("cpu"), Devices(), tmp_path)
+    with closing(timer.workers):
+        ((_, times),) = timer.time_kernels({task: [crashing, sound]}, 0)
     assert [math.isfinite(times[point]) for point in (task.default, crashing, sound)] == [True, False, True]
 
 

@@ -21,7 +21,7 @@ def lift(mod: Any, params: Any = None) -> Graph:
     mod = _as_module(mod)
     main = mod["main"]
     params = _by_name(main, params)
-    lifter = _Lifter(mod)
+    lifter = _RelaxLifter(mod)
     inputs = []
     for variable in main.params:
         value = lifting.parameter(str(variable.name), static_type(variable.ty), params, variable)
@@ -69,7 +69,7 @@ def _by_name(main: Any, params: Any) -> Mapping[str, Any]:
     return lifting.check_params(params, names)
 
 
-class _Lifter:
+class _RelaxLifter:
     def __init__(self, mod: Any) -> None:
         self.module = mod
         self.values: dict[Any, Value] = {}

@@ -12,7 +12,7 @@ from relayq.hosts import encoding, lowering
 from relayq.hosts.relax import expressions, opaque
 
 
-class _Writer:
+class _RelaxMaker:
     def __init__(self, builder: Any) -> None:
         self.builder = builder
 
@@ -41,7 +41,7 @@ def lower(graph: Graph) -> Any:
 
 def inline(graph: Graph, operands: Sequence[Any]) -> list[Any]:
     """The calls stay nested, and are bound by whichever builder they are given to."""
-    return lowering.write_regions(graph, operands, _Writer(SimpleNamespace(emit=lambda call: call)))
+    return lowering.write_regions(graph, operands, _RelaxMaker(SimpleNamespace(emit=lambda call: call)))
 
 
 def lower_stages(whole: Graph, stages: Mapping[str, Graph]) -> Any:
@@ -65,7 +65,7 @@ def _write_function(builder: Any, name: str, graph: Graph, result: Callable[[lis
     variables = _variables(graph)
     with expressions.function_scope(builder, name, variables):
         with builder.dataflow() if is_dataflow else contextlib.nullcontext():
-            body = result(lowering.write_regions(graph, variables, _Writer(builder)))
+            body = result(lowering.write_regions(graph, variables, _RelaxMaker(builder)))
             body = builder.emit_output(body) if is_dataflow else body
         return builder.emit_func_output(body)
 

@@ -6,6 +6,7 @@ import numpy as np
 
 from relayq.graph import LayerInfo, Node, compose, rearrange
 from relayq.graph import build as b
+from relayq.graph.rules import Declined
 from relayq.hosts.lifting import Call
 from relayq.hosts.rules import movement, rule
 from relayq.hosts.rules.arithmetic import rule_of_operands
@@ -39,18 +40,20 @@ def clip(call: Call) -> Node:
 
 
 @rule("nn.rms_norm")
-def rms_norm(call: Call) -> Node | None:
+def rms_norm(call: Call) -> Node:
     (x, gamma), axes = call.args, call["axes"]
     trailing = [axis % x.rank for axis in axes] == list(range(x.rank - len(axes), x.rank))
-    return b.mul(compose.rms_normalize(x, axes, call["epsilon"]), gamma) if trailing else None
+    if not (trailing):
+        raise Declined
+    return b.mul(compose.rms_normalize(x, axes, call["epsilon"]), gamma)
 
 
 @rule("nn.attention", "nn.attention_bias")
-def attention(call: Call) -> Node | None:
+def attention(call: Call) -> Node:
     """Queries, keys and values are `[batch, tokens, heads, depth]`."""
     queries, keys, values = (compose.move_axis(x, 1, 2) for x in call.args[:3])
     if call["window_size"] is not None or queries.shape[1] != keys.shape[1]:
-        return None
+        raise Declined
 
     def product(x: Node, y: Node) -> Node:
         return compose.matmul(x, y, LayerInfo("matmul", shape=y.shape, precision=call.precision))
@@ -67,7 +70,7 @@ def attention(call: Call) -> Node | None:
 
 
 @moves("strided_slice")
-def strided_slice(call: Call) -> Node | None:
+def strided_slice(call: Call) -> Node:
     _, axes, starts, _, *steps = call.args
     return movement.sliced(call, axes, starts, steps[0] if steps else ())
 
@@ -79,13 +82,13 @@ def pad(call: Call) -> Node:
 
 
 @moves("image.resize2d", "image.resize3d")
-def resize(call: Call) -> Node | None:
+def resize(call: Call) -> Node:
     coordinates = call["coordinate_transformation_mode"]
     return movement.resized(call, coordinates, movement.rounding_of(call, coordinates))
 
 
 @moves("nn.pixel_shuffle")
-def pixel_shuffle(call: Call) -> Node | None:
+def pixel_shuffle(call: Call) -> Node:
     if call.args[0].rank != 4:
-        return None
+        raise Declined
     return spatially(call, lambda x: rearrange.depth_to_space(x, call["upscale_factor"], "CRD"), "NCHW")

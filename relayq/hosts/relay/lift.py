@@ -34,7 +34,7 @@ def lift(mod: Any, params: Any = None) -> Graph:
         if any(is_needed(expression) for expression, _ in order):
             mod = _typed(prepare(mod), {})
             order = _walk(mod)
-    lifter = _Lifter(mod, order)
+    lifter = _RelayLifter(mod, order)
     inputs = []
     for variable in mod["main"].params:
         value = lifting.parameter(variable.name_hint, static_type(variable.checked_type), params, variable)
@@ -134,7 +134,7 @@ def _operands(expression: Any) -> Sequence[Any]:
     return relay.analysis.free_vars(expression) if isinstance(expression, _SCOPES) else []
 
 
-class _Lifter:
+class _RelayLifter:
     def __init__(self, mod: Any, order: Sequence[tuple[Any, list[int]]]) -> None:
         self.module = mod
         self.order = order

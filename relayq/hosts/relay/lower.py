@@ -13,7 +13,7 @@ from relayq.hosts.relay import expressions, opaque
 from relayq.system import release
 
 
-class _Writer:
+class _RelayMaker:
     def write(self, node: Node, operands: Sequence[Any]) -> Any:
         if node.is_const:
             return constant(node)
@@ -39,12 +39,12 @@ def constant(node: Node) -> Any:
 
 def lower(graph: Graph) -> Any:
     variables = _variables(graph)
-    outputs = lowering.write_regions(graph, variables, _Writer())
+    outputs = lowering.write_regions(graph, variables, _RelayMaker())
     return _module(graph, {"main": relay.Function(variables, lowering.nest(graph, outputs, relay.Tuple))})
 
 
 def inline(graph: Graph, operands: Sequence[Any]) -> list[Any]:
-    return lowering.write_regions(graph, operands, _Writer())
+    return lowering.write_regions(graph, operands, _RelayMaker())
 
 
 def lower_stages(whole: Graph, stages: Mapping[str, Graph]) -> Any:
@@ -53,7 +53,7 @@ def lower_stages(whole: Graph, stages: Mapping[str, Graph]) -> Any:
     inputs = values = _variables(whole)
     for number, (name, stage) in enumerate(stages.items(), 1):
         variables = _variables(stage)
-        outputs = lowering.write_regions(stage, variables, _Writer())
+        outputs = lowering.write_regions(stage, variables, _RelayMaker())
         last = number == len(stages)
         body = lowering.nest(whole, outputs, relay.Tuple) if last else relay.Tuple(outputs)
         mod[name] = relay.Function(variables, body).with_attr("Inline", 1)  # The graph executor has no calls.

@@ -2,6 +2,7 @@
 
 from relayq.graph import Node, compose, rearrange
 from relayq.graph import build as b
+from relayq.graph.rules import Declined
 from relayq.hosts.lifting import Call
 from relayq.hosts.rules import movement, rule
 from relayq.hosts.rules.movement import moves
@@ -42,13 +43,13 @@ def l2_normalize(call: Call) -> Node:
 
 
 @moves("strided_slice")
-def strided_slice(call: Call) -> Node | None:
+def strided_slice(call: Call) -> Node:
     steps = (call["strides"] or ()) if call["slice_mode"] == "end" else ()
     return movement.sliced(call, call["axes"] or range(call.args[0].rank), call["begin"], steps)
 
 
 @moves("slice_like")
-def slice_like(call: Call) -> Node | None:
+def slice_like(call: Call) -> Node:
     return movement.sliced(call, (), (), ())
 
 
@@ -64,13 +65,15 @@ def mirror_pad(call: Call) -> Node:
 
 
 @moves("layout_transform")
-def layout_transform(call: Call) -> Node | None:
+def layout_transform(call: Call) -> Node:
     source, destination = call["src_layout"], call["dst_layout"]
-    return relayout(call.args[0], source, destination) if channels_last(source + destination) else None
+    if not (channels_last(source + destination)):
+        raise Declined
+    return relayout(call.args[0], source, destination)
 
 
 @moves("image.resize1d", "image.resize2d", "image.resize3d", "nn.upsampling", "nn.upsampling3d")
-def resize(call: Call) -> Node | None:
+def resize(call: Call) -> Node:
     coordinates = call.get("coordinate_transformation_mode", "asymmetric")
     coordinates = "align_corners" if call.get("align_corners") else coordinates
     rounding = movement.rounding_of(call, coordinates)
@@ -78,18 +81,18 @@ def resize(call: Call) -> Node | None:
         # Along an axis that grows by a whole factor, TVM repeats each pixel however it was asked to round.
         whole = {m % n == 0 for n, m in zip(call.args[0].shape, call.shape, strict=True) if m != n}
         if len(whole) > 1:
-            return None
+            raise Declined
         rounding = "floor" if True in whole else rounding
     return movement.resized(call, coordinates, "round_prefer_ceil" if rounding == "round" else rounding)
 
 
 @moves("nn.depth_to_space")
-def depth_to_space(call: Call) -> Node | None:
+def depth_to_space(call: Call) -> Node:
     return spatially(
         call, lambda x: rearrange.depth_to_space(x, call["block_size"], call["mode"]), call["layout"]
     )
 
 
 @moves("nn.space_to_depth")
-def space_to_depth(call: Call) -> Node | None:
+def space_to_depth(call: Call) -> Node:
     return spatially(call, lambda x: rearrange.space_to_depth(x, call["block_size"]), call["layout"])

@@ -7,6 +7,7 @@ import numpy as np
 
 from relayq.graph import Node, TensorType, compose, integers
 from relayq.graph import build as b
+from relayq.graph.rules import Declined
 from relayq.hosts.lifting import MOVABLE_TYPES, Call
 from relayq.hosts.rules.table import rule
 
@@ -46,19 +47,22 @@ def binary(call: Call) -> Node:
 
 
 @rule("isnan", "where", dtypes=(*MOVABLE_TYPES, "bool"))
-def of_constants(call: Call) -> Node | None:
+def of_constants(call: Call) -> Node:
     """Frontends check a clip's limits with these. Other ops of constants are folded by compiling them."""
     if not all(isinstance(x, Node) and x.is_const for x in call.args):
-        return None
+        raise Declined
     return b.const(getattr(np, call.op)(*(x.value for x in call.args)))
 
 
 @rule("power")
-def power(call: Call) -> Node | None:
+def power(call: Call) -> Node:
     x, exponent = map(b.as_node, call.args)
     while exponent.op in ("cast", "reshape", "broadcast"):
         exponent = exponent.inputs[0]
-    return compose.power(x, exponent.value.item()) if exponent.is_const and exponent.size == 1 else None
+    result = compose.power(x, exponent.value.item()) if exponent.is_const and exponent.size == 1 else None
+    if result is None:
+        raise Declined
+    return result
 
 
 @rule("nn.leaky_relu", "nn.leakyrelu")
@@ -129,9 +133,9 @@ def affine(call: Call, y: Node, axes: Sequence[int]) -> Node:
 
 
 @rule("nn.batch_norm")
-def batch_norm(call: Call) -> tuple[Node, ...] | None:
+def batch_norm(call: Call) -> tuple[Node, ...]:
     if call.get("training"):
-        return None
+        raise Declined
     x, _, _, average, spread = call.args
     y = compose.batch_norm(x, *_scale_and_shift(call), average, spread, call["epsilon"], call["axis"])
     return y, average, spread
@@ -144,12 +148,12 @@ def layer_norm(call: Call) -> Node:
 
 
 @rule("nn.group_norm", "nn.instance_norm")
-def group_norm(call: Call) -> Node | None:
+def group_norm(call: Call) -> Node:
     x = call.args[0]
     channel = call.get("channel_axis", call.get("axis")) % x.rank
     spatial = [axis for axis in range(1, x.rank) if axis != channel]
     if sorted(axis % x.rank for axis in call.get("axes", spatial)) != spatial:
-        return None
+        raise Declined
     if call.op == "nn.instance_norm":
         return affine(call, compose.normalize(x, spatial, call["epsilon"]), [channel])
     first = compose.move_axis(x, channel, 1)
@@ -158,7 +162,7 @@ def group_norm(call: Call) -> Node | None:
 
 
 @rule("quantize", "dequantize", "qnn.quantize", "qnn.dequantize", dtypes=MOVABLE_TYPES)
-def convert_codes(call: Call) -> Node | None:
+def convert_codes(call: Call) -> Node:
     """A module that was quantized elsewhere keeps its scales."""
     x, *parameters = call.args
     scale, zero = (
@@ -167,7 +171,9 @@ def convert_codes(call: Call) -> Node | None:
     )
     assert isinstance(call.type, TensorType)
     if call.op.endswith("dequantize"):
-        return b.dequantize(x, scale, zero) if x.dtype in b.INT8_TYPES else None
+        if x.dtype not in b.INT8_TYPES:
+            raise Declined
+        return b.dequantize(x, scale, zero)
     if call.type.dtype not in b.INT8_TYPES:
-        return None
+        raise Declined
     return b.quantize(x, scale, zero, call.type.dtype).with_attrs(imported=True)

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from relayq.graph import Node, Window, compose
 from relayq.graph import build as b
+from relayq.graph.rules import Declined
 from relayq.hosts.lifting import FLOAT_TYPES, Call
 from relayq.hosts.rules.table import channels_last, relayout, rule, spatial_axes, spatially
 
@@ -25,10 +26,10 @@ def _window(call: Call, size: Sequence[int]) -> Window:
 
 
 @rule(*_at_every_rank("nn.conv{}d", "nn.conv{}d_transpose"))
-def conv(call: Call) -> Node | None:
+def conv(call: Call) -> Node:
     layout, groups, transposed = call["kernel_layout"], call["groups"], call.op.endswith("transpose")
     if channels_last(layout) is None or min(call["padding"]) < 0:
-        return None
+        raise Declined
     order = f"I{spatial_axes(layout)}O" if transposed else f"O{spatial_axes(layout)}I"
     weights = relayout(call.args[1], layout, order)
     window = _window(call, weights.shape[1:-1])
@@ -47,7 +48,7 @@ def conv(call: Call) -> Node | None:
 
 @rule(*_at_every_rank("nn.max_pool{}d"), dtypes=(*FLOAT_TYPES, *b.INT8_TYPES))
 @rule(*_at_every_rank("nn.avg_pool{}d"))
-def pool(call: Call) -> Node | None:
+def pool(call: Call) -> Node:
     def slide(x: Node) -> Node:
         window = _window(call, _per_axis(call["pool_size"], x.rank - 2))
         if "max" in call.op:
@@ -59,7 +60,7 @@ def pool(call: Call) -> Node | None:
 
 @rule(*_at_every_rank("nn.adaptive_avg_pool{}d", "nn.adaptive_max_pool{}d"))
 @rule("nn.global_avg_pool2d", "nn.global_max_pool2d")
-def adaptive_pool(call: Call) -> Node | None:
+def adaptive_pool(call: Call) -> Node:
     kind, layout = "max" if "max" in call.op else "mean", call["layout"]
 
     def summarize(x: Node) -> Node:

@@ -9,6 +9,7 @@ import numpy as np
 from relayq.graph import LayerInfo, Node, compose, rearrange
 from relayq.graph import build as b
 from relayq.graph.resize import COORDINATES, pick, resize
+from relayq.graph.rules import Declined
 from relayq.hosts.lifting import FLOAT_TYPES, MOVABLE_TYPES, Call, flatten, layer_name
 from relayq.hosts.rules.table import rule, spatial_axes, spatially
 
@@ -38,9 +39,11 @@ def filled(call: Call) -> Node:
 
 
 @moves("full", "full_like")
-def full(call: Call) -> Node | None:
+def full(call: Call) -> Node:
     fill = call.args[-1]
-    return b.broadcast(b.reshape(fill, ()), call.shape) if isinstance(fill, Node) else None
+    if not (isinstance(fill, Node)):
+        raise Declined
+    return b.broadcast(b.reshape(fill, ()), call.shape)
 
 
 @moves("concatenate", "concat")
@@ -61,11 +64,11 @@ def split(call: Call) -> tuple[Node, ...]:
     return tuple(b.slice_axis(x, axis, start, stop) for start, stop in itertools.pairwise([0, *ends]))
 
 
-def sliced(call: Call, axes: Sequence[int], starts: Sequence[int], steps: Sequence[int]) -> Node | None:
+def sliced(call: Call, axes: Sequence[int], starts: Sequence[int], steps: Sequence[int]) -> Node:
     """A strided slice. Its ends follow from the shape of the result."""
     x = call.args[0]
     if not all(isinstance(number, int) for number in (*axes, *starts, *steps)):
-        return None
+        raise Declined
     for axis, start, step in itertools.zip_longest(axes, starts, steps):
         x = b.slice_axis(x, axis, start, None, step or 1)
     return b.strided_slice(x, [slice(n) for n in call.shape])
@@ -95,15 +98,15 @@ def repeat(call: Call) -> Node:
 
 
 @moves("take")
-def take(call: Call) -> Node | None:
+def take(call: Call) -> Node:
     (x, axis), indices, mode = _along_axis(call), b.as_node(call.args[1], "int64"), call["mode"]
     if call.get("batch_dims") or indices.dtype in FLOAT_TYPES:
-        return None
+        raise Declined
     n = x.shape[axis]
     if indices.is_const and mode != "nan":
         return rearrange.take(x, indices.value.clip(0, n - 1) if mode == "clip" else indices.value % n, axis)
     if mode not in ("clip", "fast") or n > 2**24:
-        return None
+        raise Declined
     if mode == "clip":  # To the primitive, a negative index counts from the end. float32 holds these exactly.
         indices = b.cast(compose.clip(b.cast(indices, "float32"), 0, n - 1), "int32")
     y = b.gather(x, indices, axis)
@@ -112,11 +115,11 @@ def take(call: Call) -> Node | None:
     return y
 
 
-def resized(call: Call, coordinates: str, rounding: str) -> Node | None:
+def resized(call: Call, coordinates: str, rounding: str) -> Node:
     layout = call["layout"]
     method = call["method"].removeprefix("bi").removeprefix("tri").removesuffix("_neighbor")
     if coordinates not in COORDINATES or (method != "nearest" and call.args[0].dtype != "float32"):
-        return None
+        raise Declined
 
     cubic = call.get("cubic_alpha", -0.5), call.get("cubic_exclude", False)
 

@@ -1,23 +1,14 @@
 """The table of rules, by op name, and the helpers that rules of several kinds need."""
 
-from collections.abc import Callable, Sequence
-from typing import TypeVar
+from collections.abc import Callable
 
 from relayq.graph import Node
 from relayq.graph import build as b
-from relayq.hosts.lifting import FLOAT_TYPES, Call, Rule, Value
+from relayq.graph.rules import Declined, RuleTable
+from relayq.hosts.lifting import Call
 
-Function = TypeVar("Function", bound=Callable[[Call], Value | None])
-
-RULES: dict[str, Rule] = {}
-
-
-def rule(*ops: str, dtypes: Sequence[str] = FLOAT_TYPES) -> Callable[[Function], Function]:
-    def register(function: Function) -> Function:
-        RULES.update(dict.fromkeys(ops, Rule(function, dtypes)))
-        return function
-
-    return register
+RULES = RuleTable()
+rule = RULES.rule
 
 
 def channels_last(layout: str) -> str | None:
@@ -35,11 +26,9 @@ def relayout(x: Node, source: str, destination: str) -> Node:
     return b.transpose(x, [source.index(axis) for axis in destination])
 
 
-def spatially(
-    call: Call, operation: Callable[[Node], Node], layout: str, result_layout: str = ""
-) -> Node | None:
+def spatially(call: Call, operation: Callable[[Node], Node], layout: str, result_layout: str = "") -> Node:
     """Apply an operation on channel-last data to the call's first operand, whatever its layout."""
     inner, result_layout = channels_last(layout), result_layout or layout
     if inner is None or channels_last(result_layout) != inner:
-        return None
+        raise Declined
     return relayout(operation(relayout(call.args[0], layout, inner)), inner, result_layout)

@@ -1,24 +1,23 @@
-"""Vector kernels for CPUs. Tensors are channel-last, and framed by the padding that their readers need."""
+"""Vector kernels for CPUs. Tensors are channel-last, and bordered by the padding that their readers need."""
 
 from relayq.graph.node import Graph
+from relayq.kernels.cpu.borders import add_borders
+from relayq.kernels.cpu.chains import chain_kernels, turns_as_tiles
 from relayq.kernels.cpu.channelwise import Channelwise
 from relayq.kernels.cpu.conv import DirectConv
 from relayq.kernels.cpu.depthwise import Depthwise
+from relayq.kernels.cpu.driver import TaskTiles
 from relayq.kernels.cpu.elementwise import Elementwise, Interleave
-from relayq.kernels.cpu.frames import frame_tensors
 from relayq.kernels.cpu.isa import Cpu, machine_for
 from relayq.kernels.cpu.packed import PackedGather, PackedMatmul
 from relayq.kernels.cpu.rows import Rows
-from relayq.kernels.cpu.tiles import each_task
 from relayq.kernels.cpu.winograd import Winograd
 from relayq.kernels.planner import assign_generators
-from relayq.kernels.scan import Scan
 from relayq.kernels.scatter import Scatter
 
-__all__ = ["CANDIDATES", "SCAN", "SCATTER", "Cpu", "arrange", "machine_for"]
+__all__ = ["CANDIDATES", "SCATTER", "Cpu", "arrange", "finish", "machine_for", "turns_as_tiles"]
 
-SCAN = Scan("cpu.scan")
-SCATTER = Scatter("cpu.scatter", 256, each_task)
+SCATTER = Scatter("cpu.scatter", 256, TaskTiles)
 
 CANDIDATES = (
     Depthwise("cpu.depthwise_int8"),
@@ -36,5 +35,9 @@ CANDIDATES = (
 )
 
 
+def finish(planned: Graph, machine: Cpu) -> Graph:
+    return chain_kernels(planned)
+
+
 def arrange(graph: Graph, machine: Cpu) -> Graph:
-    return assign_generators(graph, CANDIDATES, machine, first=frame_tensors)
+    return assign_generators(graph, CANDIDATES, machine, first=add_borders)

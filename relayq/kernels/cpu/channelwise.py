@@ -11,19 +11,11 @@ from relayq.graph.layer import Layer, arguments_of, with_arguments
 from relayq.graph.node import Node, Shape
 from relayq.graph.view import View
 from relayq.kernels.builder import Builder, Memory, ceil_div, constant, convert, resize, shuffle
+from relayq.kernels.cpu.driver import PARALLEL_WORK, blocked_tiles
+from relayq.kernels.cpu.finisher import Block, Finisher
 from relayq.kernels.cpu.isa import Cpu
-from relayq.kernels.cpu.tiles import (
-    PARALLEL_WORK,
-    Blocks,
-    Tiling,
-    each_tile,
-    on_pixels,
-    sizes,
-    tap_strides,
-    window_corners,
-)
-from relayq.kernels.cpu.writer import Block, Writer
-from relayq.kernels.kernel import Generator, Knobs, Space
+from relayq.kernels.cpu.tiles import Blocks, Tiling, on_pixels, sizes, tap_strides, window_corners
+from relayq.kernels.kernel import Generator, Knobs, Space, Tiles
 from relayq.kernels.pools import by_bands
 from relayq.kernels.tir import Expr
 
@@ -89,25 +81,28 @@ class Channelwise(Generator):
         most = 1 if self.op == "pool" else max(machine.isa.registers // 4 // vectors, 1)
         return {"columns": max(n for n in space["columns"] if n <= most), "vectors": vectors}
 
-    def emit(
+    def tiles(
         self, k: Builder, layer: Layer, machine: Cpu, knobs: Knobs, inputs: Sequence[Memory], output: Memory
-    ) -> None:
+    ) -> Iterator[Tiles]:
         isa, (image, corners) = machine.isa(k), as_image(layer)
-        writer = Writer(image, isa, inputs, output)
+        finisher = Finisher(image, isa, inputs, output)
         tiling = Tiling(image.shape[:-1], 1, knobs["columns"])
         blocks = Blocks(layer.shape[-1], knobs["vectors"], isa.lanes)
-        for corner, block, _ in each_tile(k, tiling, blocks, tiling.grid[-1], _work(layer, machine), writer):
+
+        def tile(corner: list[Expr], block: Block, place: Expr) -> None:
             pixels = [[*corner[:-1], corner[-1] + column] for column in range(tiling.columns)]
-            totals = _reduce(layer, writer, block, [corners.at([*pixel, 0]) for pixel in pixels])
-            writer.write(block, list(zip(pixels, map(writer.with_core, totals), strict=True)))
+            totals = _reduce(layer, finisher, block, [corners.at([*pixel, 0]) for pixel in pixels])
+            finisher.write(block, list(zip(pixels, map(finisher.with_core, totals), strict=True)))
+
+        yield blocked_tiles(tile, tiling, blocks, tiling.grid[-1], _work(layer, machine), finisher)
 
 
-def _reduce(layer: Layer, writer: Writer, block: Block, windows: Sequence[Expr]) -> list[list[Expr]]:
+def _reduce(layer: Layer, finisher: Finisher, block: Block, windows: Sequence[Expr]) -> list[list[Expr]]:
     """For the windows that start at these addresses, the total of each vector of a block."""
     assert layer.core
-    k, isa, window, kind = writer.k, writer.isa, layer.core.window, layer.core.kind or "sum"
+    k, isa, window, kind = finisher.k, finisher.isa, layer.core.window, layer.core.kind or "sum"
     data, *weights = layer.arguments
-    result = dtype = layer.program[writer.epilogue.core].dtype
+    result = dtype = layer.program[finisher.epilogue.core].dtype
     if not weights and kind == "sum" and layer.dtype(data) in b.INT8_TYPES and window.taps <= SHORT_SUM:
         dtype = "int16"
     # Narrow totals take a whole block at a time.
@@ -120,9 +115,9 @@ def _reduce(layer: Layer, writer: Writer, block: Block, windows: Sequence[Expr])
     for tap in _taps(k, window.size):
         offset, number = View(window.size, tap_strides(layer)).at(tap), View.dense(window.size).at(tap)
         for j, (channel, width) in enumerate(spans):
-            factors = [k.let(convert(writer.load(w, [number, channel], width), dtype)) for w in weights]
+            factors = [k.let(convert(finisher.load(w, [number, channel], width), dtype)) for w in weights]
             for start, row in zip(windows, totals, strict=True):
-                x = writer.inputs[data.source].load(start + offset + channel, width)
+                x = finisher.inputs[data.source].load(start + offset + channel, width)
                 x, total = convert(resize(k.let(x), lanes), dtype), row[j].load(0)
                 if factors and dtype == "float32":
                     k.store(row[j], 0, isa.accumulate(total, x, factors[0]))

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
 
@@ -24,21 +24,20 @@ from relayq.kernels.builder import (
     shuffle,
     unravel,
 )
+from relayq.kernels.cpu.driver import WHOLE, blocked_tiles
+from relayq.kernels.cpu.finisher import Block, Finisher
 from relayq.kernels.cpu.isa import Cpu, Isa
 from relayq.kernels.cpu.sums import LINE_BYTES, MAX_PIXELS, Flip, Sums, fits, flip_correction, step_cycles
 from relayq.kernels.cpu.tiles import (
-    WHOLE,
     Blocks,
     Tiling,
-    each_tile,
     merged_pixels,
     on_pixels,
     sizes,
     tap_strides,
     window_corners,
 )
-from relayq.kernels.cpu.writer import Block, Writer
-from relayq.kernels.kernel import Generator, Knobs, Space
+from relayq.kernels.kernel import Generator, Knobs, Space, Tiles
 from relayq.kernels.tir import Expr
 
 L1_BYTES, L2_BYTES = 32 << 10, 320 << 10
@@ -217,25 +216,28 @@ class DirectConv(Generator):
     def defaults(self, layer: Layer, machine: Cpu) -> Knobs:
         return _defaults(self, layer, machine)
 
-    def emit(
+    def tiles(
         self, k: Builder, layer: Layer, machine: Cpu, knobs: Knobs, inputs: Sequence[Memory], output: Memory
-    ) -> None:
+    ) -> Iterator[Tiles]:
         problem, isa = Problem.of(layer), machine.isa(k)
         rows, columns, vectors = knobs["rows"], knobs["columns"], knobs["vectors"]
         if not problem.fits(rows, columns, vectors, machine.isa):
             raise RelayqError(
                 f"A tile of {rows}x{columns} pixels by {vectors} vectors does not fit the registers."
             )
-        writer = Writer(problem.layer, isa, inputs, output)
+        finisher = Finisher(problem.layer, isa, inputs, output)
         tiling, blocks = (
             Tiling(problem.pixels, rows, columns),
             Blocks(problem.filters, vectors, isa.lanes, problem.groups),
         )
         work = 2 * problem.cycles(rows, columns, vectors, machine.isa)
-        for corner, block, place in each_tile(k, tiling, blocks, knobs["chunk"], work, writer):
+
+        def tile(corner: list[Expr], block: Block, place: Expr) -> None:
             ahead = (place, math.prod(tiling.chunk(knobs["chunk"]))) if knobs["prefetch"] else None
             sums = _multiply_tile(problem, isa, inputs, tiling, corner, block, ahead)
-            _finish_tile(writer, tiling, corner, block, sums)
+            _finish_tile(finisher, tiling, corner, block, sums)
+
+        yield blocked_tiles(tile, tiling, blocks, knobs["chunk"], work, finisher)
 
 
 @cache
@@ -313,13 +315,13 @@ def _multiply_tile(
     return sums
 
 
-def _finish_tile(writer: Writer, tiling: Tiling, corner: list[Expr], block: Block, sums: Sums) -> None:
-    count, lanes = len(block.widths), writer.isa.lanes
+def _finish_tile(finisher: Finisher, tiling: Tiling, corner: list[Expr], block: Block, sums: Sums) -> None:
+    count, lanes = len(block.widths), finisher.isa.lanes
     if sums.pixels * count <= INLINE_SUMS:
         places = itertools.product(range(tiling.rows), range(tiling.columns))
         pixels = [[*corner[:-2], corner[-2] + i, corner[-1] + j] for i, j in places]
-        writer.write(block, [(pixel, writer.with_core(sums.at(n))) for n, pixel in enumerate(pixels)])
+        finisher.write(block, [(pixel, finisher.with_core(sums.at(n))) for n, pixel in enumerate(pixels)])
         return
-    parked = writer.k.scratch(sums.pixels * count * lanes, element_of(sums.at(0)[0]), "parked")
+    parked = finisher.k.scratch(sums.pixels * count * lanes, element_of(sums.at(0)[0]), "parked")
     sums.park(parked, 0, count * lanes)
-    writer.write_tile(block, corner, tiling.rows, tiling.columns, parked)
+    finisher.write_tile(block, corner, tiling.rows, tiling.columns, parked)

@@ -7,7 +7,7 @@ weights shifted. The kernel walks along the rows, and keeps the words of the las
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from relayq.graph import build as b
@@ -17,11 +17,12 @@ from relayq.graph.view import View
 from relayq.kernels.builder import Builder, Memory, ceil_div, reinterpret, resize, shuffle
 from relayq.kernels.cpu.channelwise import as_image, is_depthwise
 from relayq.kernels.cpu.conv import pad_axis
+from relayq.kernels.cpu.driver import WHOLE, blocked_tiles
+from relayq.kernels.cpu.finisher import Block, Finisher
 from relayq.kernels.cpu.isa import Cpu, Isa
 from relayq.kernels.cpu.sums import Flip, flip_correction
-from relayq.kernels.cpu.tiles import WHOLE, Blocks, Tiling, each_tile, tap_strides, window_corners
-from relayq.kernels.cpu.writer import Block, Writer
-from relayq.kernels.kernel import Generator, Knobs, Space
+from relayq.kernels.cpu.tiles import Blocks, Tiling, tap_strides, window_corners
+from relayq.kernels.kernel import Generator, Knobs, Space, Tiles
 from relayq.kernels.tir import Expr
 
 # Larger windows would unroll into too much code.
@@ -103,28 +104,36 @@ class Depthwise(Generator):
         ]
         return {"vectors": fitting[-1], "chunk": 1}
 
-    def emit(
+    def tiles(
         self, k: Builder, layer: Layer, machine: Cpu, knobs: Knobs, inputs: Sequence[Memory], output: Memory
-    ) -> None:
+    ) -> Iterator[Tiles]:
         assert layer.core
         isa, stack, (image, corners) = machine.isa(k), Stack.of(layer), as_image(layer)
-        writer = Writer(image, isa, inputs, output)
+        finisher = Finisher(image, isa, inputs, output)
         tiling = Tiling(image.shape[:-1], stack.rows, image.shape[-2])
         blocks = Blocks(layer.shape[-1], knobs["vectors"], isa.lanes)
         work = math.prod(layer.shape) * (stack.quads * layer.core.window.size[-1] + 6) / isa.lanes
-        for corner, block, _ in each_tile(k, tiling, blocks, knobs["chunk"], work, writer):
-            _Walk(layer, writer, block, k.let(corners.at([*corner, block.start]), "data")).emit(corner)
+
+        def tile(corner: list[Expr], block: Block, place: Expr) -> None:
+            _RowSweep(layer, finisher, block, k.let(corners.at([*corner, block.start]), "data")).emit(corner)
+
+        yield blocked_tiles(tile, tiling, blocks, knobs["chunk"], work, finisher)
 
 
-class _Walk:
+class _RowSweep:
     """One block of channels, along one stack of rows whose data starts at `first`."""
 
-    def __init__(self, layer: Layer, writer: Writer, block: Block, first: Expr) -> None:
+    def __init__(self, layer: Layer, finisher: Finisher, block: Block, first: Expr) -> None:
         assert layer.core
-        self.layer, self.writer, self.block, self.first = layer, writer, block, first
-        self.isa, self.k, self.window, self.stack = writer.isa, writer.k, layer.core.window, Stack.of(layer)
-        self.data, self.weights = (writer.inputs[x.source] for x in layer.arguments[:2])
-        self.flip = Flip(self.isa, layer, writer.inputs)
+        self.layer, self.finisher, self.block, self.first = layer, finisher, block, first
+        self.isa, self.k, self.window, self.stack = (
+            finisher.isa,
+            finisher.k,
+            layer.core.window,
+            Stack.of(layer),
+        )
+        self.data, self.weights = (finisher.inputs[x.source] for x in layer.arguments[:2])
+        self.flip = Flip(self.isa, layer, finisher.inputs)
         self.count = len(block.widths)
 
     def emit(self, corner: list[Expr]) -> None:
@@ -143,8 +152,8 @@ class _Walk:
             words = [k.let(register.load(0)) for register in history] + self.read(column, range(kept, span))
             remember(words)
             rows = [[*corner[:-2], corner[-2] + row, column] for row in range(self.stack.rows)]
-            known = map(self.writer.with_core, self.sums(words))
-            self.writer.write(self.block, list(zip(rows, known, strict=True)))
+            known = map(self.finisher.with_core, self.sums(words))
+            self.finisher.write(self.block, list(zip(rows, known, strict=True)))
 
     def read(self, column: Expr, taps: range) -> list[Expr]:
         """The words under some columns of the window: by column, then quad, then vector."""

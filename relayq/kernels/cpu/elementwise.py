@@ -1,16 +1,17 @@
 """Layers without a window: arithmetic, copies, concat and gather."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from relayq.graph.layer import Layer
 from relayq.kernels.builder import Builder, Memory, ceil_div, shuffle
+from relayq.kernels.cpu.driver import TaskTiles
+from relayq.kernels.cpu.finisher import Block, Finisher, Known
 from relayq.kernels.cpu.isa import Cpu
 from relayq.kernels.cpu.maps import is_transposed, with_adjacent_pixels, with_better_rows
-from relayq.kernels.cpu.tiles import Blocks, Tiling, merged_pixels, on_pixels, run_length, tasks
-from relayq.kernels.cpu.writer import Block, Known, Writer
+from relayq.kernels.cpu.tiles import Blocks, Tiling, merged_pixels, on_pixels, run_length
 from relayq.kernels.indexing import concat_pieces, gathered
-from relayq.kernels.kernel import Generator, Knobs
+from relayq.kernels.kernel import Generator, Knobs, Tiles
 from relayq.kernels.tir import Expr
 
 # A task covers about this many pixels, so that its per-channel constants are loaded once for all of them.
@@ -25,9 +26,9 @@ class Elementwise(Generator):
     def decline(self, layer: Layer, machine: Cpu) -> str:
         return "it has a window" if layer.core and layer.core.op in ("conv", "pool") else ""
 
-    def emit(
+    def tiles(
         self, k: Builder, layer: Layer, machine: Cpu, knobs: Knobs, inputs: Sequence[Memory], output: Memory
-    ) -> None:
+    ) -> Iterator[Tiles]:
         isa, op = machine.isa(k), layer.core and layer.core.op
         pieces = []
         for piece in (
@@ -35,13 +36,13 @@ class Elementwise(Generator):
         ):
             turned = _turned(piece, isa.lanes)
             if turned:
-                _transpose(Writer(turned, isa, inputs, output))
+                yield from _transpose(Finisher(turned, isa, inputs, output))
             else:
                 pieces.append(piece)
         side_by_side = len({piece.shape[:-1] for piece in pieces}) == 1
         for sweep in [pieces] if side_by_side else [[piece] for piece in pieces]:
             pixels = (1, 1, *layer.shape[:-1]) if op == "gather" else merged_pixels(sweep)
-            _sweep(k, [Writer(on_pixels(piece, pixels), isa, inputs, output) for piece in sweep])
+            yield from _sweep(k, [Finisher(on_pixels(piece, pixels), isa, inputs, output) for piece in sweep])
 
 
 def _turned(layer: Layer, lanes: int) -> Layer | None:
@@ -50,20 +51,23 @@ def _turned(layer: Layer, lanes: int) -> Layer | None:
     return moved and on_pixels(moved, merged_pixels([moved]))
 
 
-def _transpose(writer: Writer) -> None:
+def _transpose(finisher: Finisher) -> Iterator[TaskTiles]:
     """By squares, a vector a side. Transposed operands are read along the pixels, and turned in registers."""
-    k, layer, lanes = writer.k, writer.layer, writer.isa.lanes
+    k, layer, lanes = finisher.k, finisher.layer, finisher.isa.lanes
     tiling = Tiling(layer.shape[:-1], 1, min(lanes, layer.shape[-2]))
     loads = {i: layer.operands[step.args[0]] for i, step in enumerate(layer.program) if step.op == "load"}
     turned = {i: operand for i, operand in loads.items() if is_transposed(operand.view)}
     together = math.gcd(tiling.columns, 4)
-    for task in tasks(k, tiling.count, _work(layer, lanes), writer):
+
+    def tile(task: Expr) -> None:
         *outer, first = tiling.corner(k, task)
         squares = {i: k.scratch(lanes * lanes, layer.dtype(x), "square") for i, x in turned.items()}
         for block in Blocks(layer.shape[-1], 1, lanes).each(k):
             for i, operand in turned.items():
                 channels = (block.start + n for n in range(block.size))
-                rows = [k.let(writer.load(operand, [*outer, first, n], tiling.columns, -2)) for n in channels]
+                rows = [
+                    k.let(finisher.load(operand, [*outer, first, n], tiling.columns, -2)) for n in channels
+                ]
                 for pixel, vector in enumerate(_turn(k, rows, lanes)[: tiling.columns]):
                     k.store(squares[i], pixel * lanes, vector)
             for run in k.serial(tiling.columns // together, "run"):
@@ -74,7 +78,9 @@ def _transpose(writer: Writer) -> None:
                     )
                     for n in (run * together + j for j in range(together))
                 ]
-                writer.write(block, pixels)
+                finisher.write(block, pixels)
+
+    yield TaskTiles(tile, tiling.count, _work(layer, lanes), finisher)
 
 
 def _turn(k: Builder, rows: list[Expr], lanes: int) -> list[Expr]:
@@ -86,18 +92,23 @@ def _turn(k: Builder, rows: list[Expr], lanes: int) -> list[Expr]:
     return rows
 
 
-def _sweep(k: Builder, writers: Sequence[Writer]) -> None:
+def _sweep(k: Builder, finishers: Sequence[Finisher]) -> Iterator[TaskTiles]:
     """One pass over the pixels that these layers share."""
-    pixels, lanes = writers[0].layer.shape[:-1], writers[0].isa.lanes
+    pixels, lanes = finishers[0].layer.shape[:-1], finishers[0].isa.lanes
     # LLVM unrolls the run of each piece, so with many pieces long runs only take long to compile.
-    tiling = Tiling(pixels, 1, run_length(pixels[-1], ceil_div(RUN, len(writers))))
-    for task in tasks(k, tiling.count, sum(_work(writer.layer, lanes) for writer in writers), writers[0]):
+    tiling = Tiling(pixels, 1, run_length(pixels[-1], ceil_div(RUN, len(finishers))))
+
+    def tile(task: Expr) -> None:
         *outer, first = tiling.corner(k, task)
-        for writer in writers:
-            for block in _blocks(writer.layer, lanes).each(k):
+        for finisher in finishers:
+            for block in _blocks(finisher.layer, lanes).each(k):
                 for i in k.serial(tiling.columns, "pixel"):
                     pixel = [*outer, first + i]
-                    writer.write(block, [(pixel, _known(writer, pixel, block))])
+                    finisher.write(block, [(pixel, _known(finisher, pixel, block))])
+
+    yield TaskTiles(
+        tile, tiling.count, sum(_work(finisher.layer, lanes) for finisher in finishers), finishers[0]
+    )
 
 
 def _blocks(layer: Layer, lanes: int) -> Blocks:
@@ -106,18 +117,18 @@ def _blocks(layer: Layer, lanes: int) -> Blocks:
     return Blocks(layer.shape[-1], 1, 1) if scattered else Blocks(layer.shape[-1], 4, lanes)
 
 
-def _known(writer: Writer, pixel: Sequence[Expr], block: Block) -> list[Known]:
+def _known(finisher: Finisher, pixel: Sequence[Expr], block: Block) -> list[Known]:
     """What a gather finds for each vector of a block. No other layer here has a core."""
-    layer = writer.layer
+    layer = finisher.layer
     if layer.core is None:
         return [{} for _ in block.widths]
     rows = [
-        writer.load(
-            layer.arguments[0], gathered(writer.k, layer, writer.inputs, [*pixel[2:], channel]), width
+        finisher.load(
+            layer.arguments[0], gathered(finisher.k, layer, finisher.inputs, [*pixel[2:], channel]), width
         )
         for channel, width in block.vectors
     ]
-    return writer.with_core(rows)
+    return finisher.with_core(rows)
 
 
 class Interleave(Generator):
@@ -134,23 +145,26 @@ class Interleave(Generator):
         if pixels[-1] < machine.isa.lanes:
             return "its rows are shorter than a vector"
         adjacent = on_pixels(layer, pixels).output.strides[-2] == layer.shape[-1]
-        return "" if adjacent else "its frame lies between its pixels"
+        return "" if adjacent else "its border lies between its pixels"
 
-    def emit(
+    def tiles(
         self, k: Builder, layer: Layer, machine: Cpu, knobs: Knobs, inputs: Sequence[Memory], output: Memory
-    ) -> None:
+    ) -> Iterator[Tiles]:
         isa, channels = machine.isa(k), layer.shape[-1]
         layer = on_pixels(layer, merged_pixels([layer]))
-        writer = Writer(layer, isa, inputs, output)
+        finisher = Finisher(layer, isa, inputs, output)
         tiling = Tiling(layer.shape[:-1], 1, min(RUN, layer.shape[-2] // isa.lanes) * isa.lanes)
-        for task in tasks(k, tiling.count, _work(layer, isa.lanes), writer):
+
+        def tile(task: Expr) -> None:
             *outer, first = tiling.corner(k, task)
             for i in k.serial(tiling.columns // isa.lanes, "vector"):
                 pixel = [*outer, first + i * isa.lanes]
-                planes = writer.results(
+                planes = finisher.results(
                     [({}, [*pixel, channel], isa.lanes) for channel in range(channels)], axis=-2
                 )
                 order = [
                     channel * isa.lanes + lane for lane in range(isa.lanes) for channel in range(channels)
                 ]
                 k.store(output, layer.output.at([*pixel, 0]), shuffle(planes, order))
+
+        yield TaskTiles(tile, tiling.count, _work(layer, isa.lanes), finisher)

@@ -6,7 +6,7 @@ shift and a mask then turn a word of codes into int16 pairs, and the sums over a
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -31,21 +31,13 @@ from relayq.kernels.builder import (
     splat,
     unravel,
 )
+from relayq.kernels.cpu.driver import TaskTiles, blocked_tiles
+from relayq.kernels.cpu.finisher import Block, Finisher
 from relayq.kernels.cpu.isa import Cpu, Isa
 from relayq.kernels.cpu.sums import MAX_PIXELS, Sums
-from relayq.kernels.cpu.tiles import (
-    PARALLEL_WORK,
-    Blocks,
-    Tiling,
-    each_tile,
-    merged_pixels,
-    on_pixels,
-    sizes,
-    tasks,
-)
-from relayq.kernels.cpu.writer import Block, Writer
+from relayq.kernels.cpu.tiles import Blocks, Tiling, merged_pixels, on_pixels, sizes
 from relayq.kernels.indexing import table_row
-from relayq.kernels.kernel import Generator, Knobs, Space
+from relayq.kernels.kernel import Generator, Knobs, Space, Tiles
 from relayq.kernels.packed import field, fields, packing_of, unless_op, weight
 from relayq.kernels.tir import Expr, T
 
@@ -110,14 +102,16 @@ class RoundedData:
     def pair(self, row: Expr, number: Expr, below: Expr) -> Expr:
         return self.pairs.load((row + below) * self.pitch + number)
 
-    def fill(self, data: Memory, lanes: int) -> None:
+    def filling(self, data: Memory, lanes: int) -> TaskTiles:
         k, product, rows = self.k, self.product, math.prod(self.product.pixels)
         lanes = math.gcd(lanes, product.run, product.packing.padded_depth)
-        work = 8 * rows * product.packing.depth / lanes
-        for row in (k.parallel if k.threaded and work > PARALLEL_WORK else k.serial)(rows, "row"):
+
+        def fill(row: Expr) -> None:
             first = k.let(product.data.at([*unravel(row, product.pixels), 0]), "first")
             for run in k.serial(product.runs, "run"):
                 self._round(data, first, row, run, lanes)
+
+        return TaskTiles(fill, rows, work=8 * rows * product.packing.depth / lanes)
 
     def _round(self, data: Memory, first: Expr, row: Expr, run: Expr, lanes: int) -> None:
         k, product, stride = self.k, self.product, self.product.data.strides[-1]
@@ -153,19 +147,27 @@ def _across(k: Builder, vector: Expr, combine: Callable[[Expr, Expr], Expr]) -> 
     return vector
 
 
-class _Tile:
+class _PackedTile:
     """The results of `columns` pixels for a block of filters, summed run by run."""
 
     def __init__(
-        self, data: RoundedData, writer: Writer, corner: list[Expr], columns: int, block: Block
+        self, data: RoundedData, finisher: Finisher, corner: list[Expr], columns: int, block: Block
     ) -> None:
-        self.data, self.writer, self.corner, self.columns, self.block = data, writer, corner, columns, block
-        self.k, self.isa, self.product = writer.k, writer.isa, data.product
+        self.data, self.finisher, self.corner, self.columns, self.block = (
+            data,
+            finisher,
+            corner,
+            columns,
+            block,
+        )
+        self.k, self.isa, self.product = finisher.k, finisher.isa, data.product
         self.packing, self.count = self.product.packing, len(block.widths)
         self.row = self.k.let(View.dense(self.product.pixels).at(corner), "row")
         panel = block.vector // (PANEL // self.isa.lanes)
         self.panel = self.k.let(panel + (corner[0] * self.packing.panels if self.product.sets > 1 else 0))
-        self.words, self.scales, *self.zeros = (writer.inputs[x.source] for x in writer.layer.arguments[1:])
+        self.words, self.scales, *self.zeros = (
+            finisher.inputs[x.source] for x in finisher.layer.arguments[1:]
+        )
 
     def compute(self, totals: Memory, prefetch: int) -> None:
         k, lanes, product, packing = self.k, self.isa.lanes, self.product, self.packing
@@ -186,7 +188,7 @@ class _Tile:
         for column in k.serial(self.columns, "pixel"):
             vectors = [totals.load((column * self.count + j) * lanes, lanes) for j in range(self.count)]
             pixel = [*self.corner[:-1], self.corner[-1] + column]
-            self.writer.write(self.block, [(pixel, self.writer.with_core(vectors))])
+            self.finisher.write(self.block, [(pixel, self.finisher.with_core(vectors))])
 
     def _place(self, vector: int, line: Expr, lines: int) -> tuple[Expr, int]:
         """The number of a line of 16 values in an array with `lines` a panel, and a vector's lane in it."""
@@ -296,33 +298,37 @@ class PackedMatmul(Generator):
             "prefetch": 32 * (product.pixels[-1] <= 16),
         }
 
-    def emit(
+    def tiles(
         self, k: Builder, layer: Layer, machine: Cpu, knobs: Knobs, inputs: Sequence[Memory], output: Memory
-    ) -> None:
+    ) -> Iterator[Tiles]:
         product, isa, columns, panels = Product.of(layer), machine.isa(k), knobs["columns"], knobs["panels"]
         if not _fits(columns, panels, machine.isa):
             raise RelayqError(f"A tile of {columns} pixels by {panels} panels does not fit the registers.")
         rounded = RoundedData(product, k)
-        rounded.fill(inputs[layer.arguments[0].source], isa.lanes)
-        writer, tiling = Writer(product.layer, isa, inputs, output), Tiling(product.pixels, 1, columns)
+        yield rounded.filling(inputs[layer.arguments[0].source], isa.lanes)
+        finisher, tiling = Finisher(product.layer, isa, inputs, output), Tiling(product.pixels, 1, columns)
         blocks = Blocks(product.packing.filters, panels * PANEL // isa.lanes, isa.lanes)
         work = math.prod(layer.shape) * product.packing.depth / isa.lanes
-        for corner, block, _ in each_tile(k, tiling, blocks, min(knobs["chunk"], tiling.count), work, writer):
+
+        def tile(corner: list[Expr], block: Block, place: Expr) -> None:
             totals = k.scratch(columns * blocks.size, "float32", "totals")
-            _Tile(rounded, writer, corner, columns, block).compute(totals, knobs["prefetch"])
+            _PackedTile(rounded, finisher, corner, columns, block).compute(totals, knobs["prefetch"])
+
+        yield blocked_tiles(tile, tiling, blocks, min(knobs["chunk"], tiling.count), work, finisher)
 
 
 class PackedGather(Generator):
     def decline(self, layer: Layer, machine: Cpu) -> str:
         return unless_op(layer, "packed_gather")
 
-    def emit(
+    def tiles(
         self, k: Builder, layer: Layer, machine: Cpu, knobs: Knobs, inputs: Sequence[Memory], output: Memory
-    ) -> None:
+    ) -> Iterator[Tiles]:
         isa, packing, pixels = machine.isa(k), packing_of(layer), layer.shape[:-1]
-        writer, blocks = Writer(layer, isa, inputs, output), Blocks(packing.depth, 4, isa.lanes)
+        finisher, blocks = Finisher(layer, isa, inputs, output), Blocks(packing.depth, 4, isa.lanes)
         indices, words, scales, *zeros = layer.arguments
-        for task in tasks(k, math.prod(pixels), math.prod(layer.shape), writer):
+
+        def tile(task: Expr) -> None:
             pixel = unravel(task, pixels)
             row = table_row(k, inputs[indices.source].load(indices.view.at(pixel)), packing.filters)
             panel, lane = row // PANEL, row % PANEL
@@ -339,4 +345,6 @@ class PackedGather(Generator):
                     codes = fields(packing, packed, range(packing.per_word))
                     k.store(decoded, i * packing.per_word, weight(codes, zero, scale))
                 vectors = [decoded.load(j * isa.lanes, width) for j, width in enumerate(block.widths)]
-                writer.write(block, [(pixel, writer.with_core(list(map(writer.widened, vectors))))])
+                finisher.write(block, [(pixel, finisher.with_core(list(map(finisher.widened, vectors))))])
+
+        yield TaskTiles(tile, math.prod(pixels), math.prod(layer.shape), finisher)

@@ -7,10 +7,11 @@ from functools import reduce
 from relayq.graph import build as b
 from relayq.graph.layer import Layer
 from relayq.kernels.builder import Builder, Memory, ceil_div, constant, shuffle
+from relayq.kernels.cpu.driver import TaskTiles
+from relayq.kernels.cpu.finisher import Block, Finisher, Known
 from relayq.kernels.cpu.isa import Cpu
-from relayq.kernels.cpu.tiles import Blocks, Tiling, merged_pixels, on_pixels, run_length, tasks
-from relayq.kernels.cpu.writer import Block, Known, Writer
-from relayq.kernels.kernel import Generator, Knobs
+from relayq.kernels.cpu.tiles import Blocks, Tiling, merged_pixels, on_pixels, run_length
+from relayq.kernels.kernel import Generator, Knobs, Tiles
 from relayq.kernels.tir import Expr
 
 # Rows up to this length keep the values that later passes need; longer ones compute them again.
@@ -24,38 +25,41 @@ class Rows(Generator):
     def decline(self, layer: Layer, machine: Cpu) -> str:
         return "" if layer.reduces_rows else "it has no row reduction"
 
-    def emit(
+    def tiles(
         self, k: Builder, layer: Layer, machine: Cpu, knobs: Knobs, inputs: Sequence[Memory], output: Memory
-    ) -> None:
+    ) -> Iterator[Tiles]:
         isa = machine.isa(k)
         layer = on_pixels(layer, merged_pixels([layer]))
-        writer, (*_, rows, length) = Writer(layer, isa, inputs, output), layer.shape
+        finisher, (*_, rows, length) = Finisher(layer, isa, inputs, output), layer.shape
         tiling = Tiling(layer.shape[:-1], 1, run_length(rows, min(ceil_div(RUN_ELEMENTS, length), 16)))
-        for task in tasks(k, tiling.count, math.prod(layer.shape) * len(layer.program) / isa.lanes, writer):
-            _Run(writer, tiling.corner(k, task), tiling.columns).emit()
+
+        def tile(task: Expr) -> None:
+            _Run(finisher, tiling.corner(k, task), tiling.columns).emit()
+
+        yield TaskTiles(tile, tiling.count, math.prod(layer.shape) * len(layer.program) / isa.lanes, finisher)
 
 
 class _Run:
     """Each pass goes over all the rows of a run, so that none waits for the result of the pass before."""
 
-    def __init__(self, writer: Writer, corner: list[Expr], rows: int) -> None:
-        self.writer, self.k, self.lanes = writer, writer.k, writer.isa.lanes
-        self.corner, self.rows, self.length = corner, rows, writer.layer.shape[-1]
+    def __init__(self, finisher: Finisher, corner: list[Expr], rows: int) -> None:
+        self.finisher, self.k, self.lanes = finisher, finisher.k, finisher.isa.lanes
+        self.corner, self.rows, self.length = corner, rows, finisher.layer.shape[-1]
         self.blocks = Blocks(self.length, VECTORS, self.lanes)
         self.pitch = self.length + -self.length % self.lanes
         self.by_row: dict[int, Memory] = {}
         self.kept: dict[int, Memory] = {}
 
     def emit(self) -> None:
-        writer = self.writer
-        for step in writer.epilogue.reductions:
+        finisher = self.finisher
+        for step in finisher.epilogue.reductions:
             self.conclude(step, self.accumulate(step))
         for row, pixel, shared in self.each_row():
-            if writer.layer.output.shape[-1] == 1:
-                writer.write(Block(0, (1,)), [(pixel, [shared])])
+            if finisher.layer.output.shape[-1] == 1:
+                finisher.write(Block(0, (1,)), [(pixel, [shared])])
                 continue
             for block in self.blocks.each(self.k):
-                writer.write(block, [(pixel, [shared | self.recall(row, i) for i, _ in block.vectors])])
+                finisher.write(block, [(pixel, [shared | self.recall(row, i) for i, _ in block.vectors])])
 
     def each_row(self) -> Iterator[tuple[Expr, list[Expr], Known]]:
         """Its number, its place, and the values that are the same all along it."""
@@ -68,7 +72,7 @@ class _Run:
 
     def worth_keeping(self, step: int) -> bool:
         """Whether the argument of reduction `step` takes arithmetic and is wanted again."""
-        epilogue = self.writer.epilogue
+        epilogue = self.finisher.epilogue
         argument = epilogue.program[step].args[0]
         later = [epilogue.program[i].args[0] for i in epilogue.reductions if i > step] + [epilogue.last]
         wanted = any(argument in epilogue.needs(target, set(epilogue.reductions)) for target in later)
@@ -81,9 +85,9 @@ class _Run:
 
     def accumulate(self, step: int) -> Memory:
         """For each row, a vector whose lanes together hold a reduction."""
-        k, lanes, (argument,) = self.k, self.lanes, self.writer.layer.program[step].args
+        k, lanes, (argument,) = self.k, self.lanes, self.finisher.layer.program[step].args
         combine, neutral = (
-            self.writer.epilogue.combiner(step),
+            self.finisher.epilogue.combiner(step),
             constant(b.neutral(self.kind(step), "float32"), lanes=lanes),
         )
         values = k.scratch(self.rows * self.pitch, "float32", "kept") if self.worth_keeping(step) else None
@@ -96,7 +100,7 @@ class _Run:
             for block in self.blocks.each(k):
                 for j, (channel, width) in enumerate(block.vectors):
                     known = shared | self.recall(row, channel)
-                    value = self.writer.evaluate(argument, known, [*pixel, channel], width)
+                    value = self.finisher.evaluate(argument, known, [*pixel, channel], width)
                     if values:
                         k.store(values, row * self.pitch + channel, value)
                     if width < lanes:
@@ -109,7 +113,7 @@ class _Run:
 
     def conclude(self, step: int, totals: Memory) -> None:
         """Finish a reduction, and work out what follows from it once for each row."""
-        k, lanes, combine = self.k, self.lanes, self.writer.epilogue.combiner(step)
+        k, lanes, combine = self.k, self.lanes, self.finisher.epilogue.combiner(step)
         memories = {i: k.scratch(self.rows * lanes, "float32", "by_row") for i in self.derived(step)}
         for row, pixel, shared in self.each_row():
             total = k.let(totals.load(row * lanes, lanes))
@@ -117,15 +121,15 @@ class _Run:
                 total = k.let(combine(total, shuffle([total], [i ^ (1 << level) for i in range(lanes)])))
             shared[step] = total
             for i, memory in memories.items():
-                k.store(memory, row * lanes, self.writer.evaluate(i, shared, [*pixel, 0], 1))
+                k.store(memory, row * lanes, self.finisher.evaluate(i, shared, [*pixel, 0], 1))
         self.by_row |= memories
 
     def kind(self, step: int) -> str:
-        return self.writer.layer.program[step].op.removeprefix("row_")
+        return self.finisher.layer.program[step].op.removeprefix("row_")
 
     def derived(self, step: int) -> list[int]:
         """The floats that are the same along a row, wait for no later reduction, and are read by others."""
-        epilogue, program = self.writer.epilogue, self.writer.layer.program
+        epilogue, program = self.finisher.epilogue, self.finisher.layer.program
         reductions = set(epilogue.reductions)
         ready = {
             i

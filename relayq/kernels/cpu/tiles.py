@@ -1,4 +1,4 @@
-"""How a layer's result is cut into tiles, and the tiles are shared among threads."""
+"""How a layer's result is cut into tiles."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -7,14 +7,9 @@ from dataclasses import dataclass
 from relayq.graph.layer import Layer
 from relayq.graph.node import Shape
 from relayq.graph.view import View
-from relayq.kernels.builder import Builder, ceil_div, index, minimum, unravel
-from relayq.kernels.cpu.writer import Block, Writer
-from relayq.kernels.tir import Expr, Stmt, T
-
-# Waking the other threads costs about as much as this many vector operations.
-PARALLEL_WORK = 8_000
-# The chunk that holds all the tiles of a sample.
-WHOLE = 1 << 20
+from relayq.kernels.builder import Builder, ceil_div, minimum, unravel
+from relayq.kernels.cpu.finisher import Block
+from relayq.kernels.tir import Expr
 
 
 def on_pixels(layer: Layer, pixels: Shape) -> Layer:
@@ -43,7 +38,7 @@ def merged_pixels(layers: Sequence[Layer], others: Sequence[View] = ()) -> Shape
 
 def window_corners(layer: Layer) -> View:
     """For each result of a conv or pool, where its window starts in the data."""
-    assert layer.core and not layer.core.window.padded, "CPU kernels need their data framed"
+    assert layer.core and not layer.core.window.padded, "CPU kernels need their data bordered"
     data = layer.arguments[0].view
     steps = (1, *layer.core.window.strides, 1)
     return data.slice([0] * len(steps), (*layer.shape[:-1], data.shape[-1]), steps)
@@ -132,56 +127,6 @@ class Tiling:
         *_, height, width = self.grid
         rows, columns = min(max(tiles // width, 1), height), min(tiles, width)
         return ceil_div(height, ceil_div(height, rows)), ceil_div(width, ceil_div(width, columns))
-
-
-def each_task(k: Builder, count: int, work: float) -> Iterator[Expr]:
-    """The outermost loop of a kernel. Threads take equal runs of it, and each has its own `k.scratch`."""
-    threaded = k.threaded and work > PARALLEL_WORK and count > 1
-
-    def launch(body: Stmt) -> Stmt:
-        return T.AttrStmt(index(0), "pragma_parallel_launch_point", index(1), body) if threaded else body
-
-    with k.workplace(launch):
-        yield from (k.parallel if threaded else k.serial)(count, "task")
-
-
-def tasks(k: Builder, count: int, work: float, writer: Writer) -> Iterator[Expr]:
-    """`each_task`, where each task also writes a part of the frame."""
-    for task in each_task(k, count, work):
-        writer.isa.align_stack()
-        writer.frame(task, count)
-        yield task
-
-
-def each_tile(
-    k: Builder, tiling: Tiling, blocks: Blocks, chunk: int, work: float, writer: Writer
-) -> Iterator[tuple[list[Expr], Block, Expr]]:
-    """The corner of each tile, its block of channels, and its place in its chunk.
-
-    A chunk of tiles passes through one block after another: its data stays in cache for all the blocks, and
-    a block's weights stay there for all the chunk's tiles.
-    """
-    *outer, height, width = tiling.grid
-    if chunk == WHOLE:  # The blocks are too few to share out evenly, so each tile is a task.
-        grid = (*outer, blocks.count, height, width)
-        for task in tasks(k, math.prod(grid), work, writer):
-            *sample, number, i, j = (k.let(i, "tile") for i in unravel(task, grid))
-            for block in blocks.select(k, number):
-                yield [*sample, tiling.start(-2, i), tiling.start(-1, j)], block, i * width + j
-        return
-    rows, columns = tiling.chunk(chunk)
-    grid = (*outer, ceil_div(height, rows), ceil_div(width, columns), blocks.count)
-
-    def extent(first: Expr, size: int, total: int) -> Expr:
-        return minimum(size, total - first) if total % size else size
-
-    for task in tasks(k, math.prod(grid), work, writer):
-        *sample, top, left, number = (k.let(i, "chunk") for i in unravel(task, grid))
-        for block in blocks.select(k, number):
-            for i in k.serial(extent(top * rows, rows, height), "row"):
-                row = tiling.start(-2, top * rows + i)
-                for j in k.serial(extent(left * columns, columns, width), "tile"):
-                    yield [*sample, row, tiling.start(-1, left * columns + j)], block, i * columns + j
 
 
 def sizes(extent: int, most: int) -> tuple[int, ...]:

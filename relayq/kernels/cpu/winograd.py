@@ -21,11 +21,12 @@ from relayq.graph import build as b
 from relayq.graph.layer import Layer, arguments_of, with_arguments
 from relayq.graph.node import Node, Window
 from relayq.kernels.builder import Builder, Memory, ceil_div, constant, convert, index, lanes_of, minimum
+from relayq.kernels.cpu.driver import TaskTiles
+from relayq.kernels.cpu.finisher import Block, Finisher
 from relayq.kernels.cpu.isa import Cpu, Isa, Sse2, wrapping
 from relayq.kernels.cpu.sums import LINE_BYTES, MAX_PIXELS, Sums, fits, step_cycles
-from relayq.kernels.cpu.tiles import Blocks, Tiling, sizes, tasks
-from relayq.kernels.cpu.writer import Block, Writer
-from relayq.kernels.kernel import Generator, Knobs, Space
+from relayq.kernels.cpu.tiles import Blocks, Tiling, sizes
+from relayq.kernels.kernel import Generator, Knobs, Space, Tiles
 from relayq.kernels.tir import Expr, T
 
 TILE, POINTS = 4, 6
@@ -185,33 +186,36 @@ class Winograd(Generator):
         best = self._best(layer, machine)
         return {"chunk": best.chunk, "group": best.group, "vectors": best.vectors}
 
-    def emit(
+    def tiles(
         self, k: Builder, layer: Layer, machine: Cpu, knobs: Knobs, inputs: Sequence[Memory], output: Memory
-    ) -> None:
+    ) -> Iterator[Tiles]:
         plan = _Plan(layer, machine.isa, **knobs)
         if not plan.fits:
             raise RelayqError(
                 f"{plan.group} tiles by {plan.vectors} vectors do not fit the registers or the chunk."
             )
-        writer = Writer(layer, machine.isa(k), inputs, output)
+        finisher = Finisher(layer, machine.isa(k), inputs, output)
         blocks = plan.blocks
-        for task in tasks(k, plan.chunks * blocks.count, 2 * plan.cycles, writer):
+
+        def tile(task: Expr) -> None:
             first = k.let(minimum(task // blocks.count * plan.chunk, plan.tiling.count - plan.chunk), "first")
-            thread = _Thread(plan, writer, first)
+            transforms = _Transforms(plan, finisher, first)
             held = k.scratch(1, "int32", "held", first=-1)
             if plan.resident:
                 with k.when(held.load(0) < 0):
-                    thread.load_weights(0, layer.shape[-1] // machine.isa.lanes)
+                    transforms.load_weights(0, layer.shape[-1] // machine.isa.lanes)
             with k.when(held.load(0) != first):
                 k.store(held, 0, index(first))
-                thread.load_data()
+                transforms.load_data()
             for block in blocks.select(k, task % blocks.count):
                 if not plan.resident:
-                    thread.load_weights(block.vector, len(block.widths))
+                    transforms.load_weights(block.vector, len(block.widths))
                 for i in k.serial(ceil_div(plan.chunk, plan.group), "group"):
                     start = k.let(minimum(i * plan.group, plan.chunk - plan.group), "start")
-                    thread.multiply(block, start, i)
-                    thread.finish(block, start)
+                    transforms.multiply(block, start, i)
+                    transforms.finish(block, start)
+
+        yield TaskTiles(tile, plan.chunks * blocks.count, 2 * plan.cycles, finisher)
 
 
 @dataclass(frozen=True)
@@ -231,11 +235,17 @@ class _Square:
         return self.memory.load(self.at(row, column), lanes)
 
 
-class _Thread:
+class _Transforms:
     """A thread's transformed data, weights and sums: one matrix of each for each of the 36 positions."""
 
-    def __init__(self, plan: _Plan, writer: Writer, first: Expr) -> None:
-        self.plan, self.writer, self.first, self.k, self.lanes = plan, writer, first, writer.k, plan.isa.lanes
+    def __init__(self, plan: _Plan, finisher: Finisher, first: Expr) -> None:
+        self.plan, self.finisher, self.first, self.k, self.lanes = (
+            plan,
+            finisher,
+            first,
+            finisher.k,
+            plan.isa.lanes,
+        )
         k, width = self.k, plan.vectors * self.lanes
         filters = plan.layer.shape[-1] if plan.resident else width
 
@@ -267,7 +277,7 @@ class _Thread:
     def load_data(self) -> None:
         k, plan, width = self.k, self.plan, 2 * self.lanes
         operand = plan.layer.arguments[0]
-        memory, (row, column) = self.writer.inputs[operand.source], operand.view.strides[1:3]
+        memory, (row, column) = self.finisher.inputs[operand.source], operand.view.strides[1:3]
         for tile in k.serial(plan.chunk, "tile"):
             corner = plan.tiling.corner(k, self.first + tile)
             for vector in k.serial(ceil_div(plan.channels, width), "vector"):
@@ -279,7 +289,7 @@ class _Thread:
 
     def load_weights(self, first: Expr, count: int) -> None:
         operand, width, pairs = self.plan.layer.arguments[1], 2 * self.lanes, self.plan.channels // 2
-        memory = self.writer.inputs[operand.source]
+        memory = self.finisher.inputs[operand.source]
         for vector, pair in self.k.grid((count, pairs), "pair"):
             source = _Square(memory, operand.view.at([first + vector, pair, 0, 0, 0]), 3 * width, width, 3)
             start = (vector * pairs + pair) * width
@@ -288,10 +298,10 @@ class _Thread:
     def prefetch_weights(self, block: Block, turn: Expr) -> None:
         """A share of the next block's, whose transform would otherwise wait for memory."""
         operand, turns = self.plan.layer.arguments[1], POSITIONS * ceil_div(self.plan.chunk, self.plan.group)
-        memory, size = self.writer.inputs[operand.source], 9 * self.plan.channels * block.size
+        memory, size = self.finisher.inputs[operand.source], 9 * self.plan.channels * block.size
         first, lines = operand.view.at([block.vector, 0, 0, 0, 0]) + size, ceil_div(size, turns * LINE_BYTES)
         for line in self.k.serial(lines, "line"):
-            self.writer.isa.prefetch(memory, first + (turn * lines + line) * LINE_BYTES)
+            self.finisher.isa.prefetch(memory, first + (turn * lines + line) * LINE_BYTES)
 
     def multiply(self, block: Block, start: Expr, group: Expr) -> None:
         k, channels, width, count = self.k, self.plan.channels, 2 * self.lanes, len(block.widths)
@@ -303,7 +313,7 @@ class _Thread:
         for position in k.serial(POSITIONS, "position"):
             if not self.plan.resident:
                 self.prefetch_weights(block, group * POSITIONS + position)
-            sums = Sums(self.writer.isa, self.plan.group, [constant(0, "int32", self.lanes)] * count)
+            sums = Sums(self.finisher.isa, self.plan.group, [constant(0, "int32", self.lanes)] * count)
             for pair in k.serial(channels // 2, "pair"):
                 weights = position * self.weights_stride + first * stream + pair * width
                 data = position * self.data_stride + start * channels + pair * 2
@@ -325,4 +335,4 @@ class _Thread:
                         place = ((i * TILE + j) * count + vector) * lanes
                         k.store(parked, place, wrapping(T.Mul, x, inverse) >> shift)
             corner = self.plan.tiling.corner(k, self.first + start + tile)
-            self.writer.write_tile(block, corner, TILE, TILE, parked)
+            self.finisher.write_tile(block, corner, TILE, TILE, parked)

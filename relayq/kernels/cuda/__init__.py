@@ -3,7 +3,7 @@
 from relayq.graph.layer import Layer
 from relayq.graph.node import Graph
 from relayq.kernels.cuda.conv import ImplicitGemm
-from relayq.kernels.cuda.direct import Concat, Gather, Map, each_thread
+from relayq.kernels.cuda.direct import Concat, Gather, Map, thread_tiles
 from relayq.kernels.cuda.layout import lay_out
 from relayq.kernels.cuda.machine import Gpu, machine_for
 from relayq.kernels.cuda.packed import PackedGather, PackedGemm, PackedGemv
@@ -12,13 +12,11 @@ from relayq.kernels.cuda.rows import Rows
 from relayq.kernels.cuda.tiling import Gemm
 from relayq.kernels.cuda.windows import Windows
 from relayq.kernels.planner import assign_generators
-from relayq.kernels.scan import Scan
 from relayq.kernels.scatter import Scatter
 
-__all__ = ["SCAN", "SCATTER", "arrange", "machine_for", "report_refusals"]
+__all__ = ["SCATTER", "arrange", "finish", "machine_for"]
 
-SCAN = Scan("cuda.scan")
-SCATTER = Scatter("cuda.scatter", 1, each_thread)
+SCATTER = Scatter("cuda.scatter", 1, thread_tiles)
 
 
 def _depth(layer: Layer) -> int:
@@ -75,6 +73,10 @@ CANDIDATES = (
     ImplicitGemm("cuda.conv2d_nchwc", _packed),
     ImplicitGemm("cuda.conv2d_nchw", mma=None),
 )
+
+
+def finish(planned: Graph, gpu: Gpu) -> Graph:
+    return report_refusals(planned, gpu)
 
 
 def arrange(graph: Graph, gpu: Gpu) -> Graph:

@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, replace
 
 import numpy as np
@@ -12,15 +12,16 @@ from relayq.graph.layer import Layer
 from relayq.graph.node import Node
 from relayq.graph.view import View
 from relayq.kernels.builder import Builder, Memory, ceil_div, constant, unravel
-from relayq.kernels.cuda.device import CHUNK_BYTES, Device, all_of, below, clamped, launch
+from relayq.kernels.cuda.device import CHUNK_BYTES, Device, all_of, below, clamped
+from relayq.kernels.cuda.driver import BlockTiles
 from relayq.kernels.cuda.layout import constant_argument, with_constant_argument, with_filters_last
 from relayq.kernels.cuda.machine import SECTOR_BYTES, Gpu
 from relayq.kernels.cuda.patches import without_stride
 from relayq.kernels.cuda.products import Products, ThreadProducts, WarpProducts
-from relayq.kernels.cuda.staging import Matrix, Pipeline, Place, Row, Tile
+from relayq.kernels.cuda.staging import Pipeline, Row, SharedTile, Site, StagedMatrix
 from relayq.kernels.cuda.tensor import Index, LayerTensors, is_inside, seen_by
-from relayq.kernels.cuda.tiling import Gemm, Tiling, choices
-from relayq.kernels.kernel import Generator, Knobs, Space
+from relayq.kernels.cuda.tiling import BlockTiling, Gemm, choices
+from relayq.kernels.kernel import Generator, Knobs, Space, Tiles
 from relayq.kernels.tir import Expr
 
 Requirement = Callable[[Layer, Gpu], str]
@@ -66,14 +67,17 @@ class ImplicitGemm(Generator):
     def defaults(self, layer: Layer, machine: Gpu) -> Knobs:
         return asdict(choices(self.gemm(layer), machine, self.mma)[0])
 
-    def emit(
+    def tiles(
         self, k: Builder, layer: Layer, machine: Gpu, knobs: Knobs, inputs: Sequence[Memory], output: Memory
-    ) -> None:
-        gemm, tiling = self.gemm(layer), Tiling(**knobs)
+    ) -> Iterator[Tiles]:
+        gemm, tiling = self.gemm(layer), BlockTiling(**knobs)
         if misfit := tiling.misfit(machine):
             raise RelayqError(f"These settings of {self.name} do not go together: {misfit}.")
-        with launch(k, math.prod(tiling.grid(gemm)), tiling.threads, tiling.shared_chunks) as device:
+
+        def tile(device: Device) -> None:
             self.block(LayerTensors(device, layer, inputs, output), gemm, tiling, machine).run()
+
+        yield BlockTiles(tile, math.prod(tiling.grid(gemm)), tiling.threads, tiling.shared_chunks)
 
     def gemm(self, layer: Layer) -> Gemm:
         return Gemm.of(layer)
@@ -86,7 +90,7 @@ class ImplicitGemm(Generator):
 class GemmBlock:
     """The work of one block: a tile of `tiling.pixels` by `tiling.filters` outputs."""
 
-    def __init__(self, tensors: LayerTensors, gemm: Gemm, tiling: Tiling, gpu: Gpu) -> None:
+    def __init__(self, tensors: LayerTensors, gemm: Gemm, tiling: BlockTiling, gpu: Gpu) -> None:
         self.tensors, self.layer, self.gemm, self.tiling, self.gpu = tensors, tensors.layer, gemm, tiling, gpu
         self.device: Device = tensors.device
         self.sample, self.group, pixel_tile, filter_tile = unravel(self.device.block, tiling.grid(gemm))
@@ -105,8 +109,8 @@ class GemmBlock:
     def run(self) -> None:
         device, k, tiling = self.device, self.device.k, self.tiling
         pixels, filters = self._data(), self._weights()
-        data = Tile(pixels, tiling.tile(tiling.pixels, pixels.adjacent_chunks), 0)
-        weights = Tile(filters, tiling.tile(tiling.filters, filters.adjacent_chunks), data.shape.size)
+        data = SharedTile(pixels, tiling.tile(tiling.pixels, pixels.adjacent_chunks), 0)
+        weights = SharedTile(filters, tiling.tile(tiling.filters, filters.adjacent_chunks), data.shape.size)
         sums = k.allocate(tiling.rows * tiling.columns, "float32" if self.gemm.is_float else "int32", "sums")
         for i in k.unrolled(tiling.rows * tiling.columns):
             k.store(sums, i, constant(0, sums.dtype))
@@ -169,11 +173,11 @@ class GemmBlock:
         run = self.run_length
         return self.first_filter + (column // run * self.tiling.across + x) * run + column % run
 
-    def _data(self) -> Matrix:
+    def _data(self) -> StagedMatrix:
         assert self.layer.core
         (data, weights, fill), window = self.tensors.arguments, self.layer.core.window
         depth, padding = weights.view.shape[-1], fill if window.padded else None
-        return Matrix(data, window.size, depth, self._pixel_row, self.group * depth, padding)
+        return StagedMatrix(data, window.size, depth, self._pixel_row, self.group * depth, padding)
 
     def _pixel_row(self, row: Expr) -> Row:
         assert self.layer.core
@@ -187,14 +191,14 @@ class GemmBlock:
         if window.padded:
             corner = list(map(device.kept, corner))
 
-        def place(tap: Index) -> Place:
+        def place(tap: Index) -> Site:
             offsets = list(map(operator.mul, tap, window.dilation))
             inside = is_inside(device, window, view.shape[1:-1], list(map(operator.add, corner, offsets)))
-            return Place([0, *offsets], inside, [sample, *tap], origin)
+            return Site([0, *offsets], inside, [sample, *tap], origin)
 
         return place
 
-    def _weights(self) -> Matrix:
+    def _weights(self) -> StagedMatrix:
         weights, rank = self.tensors.arguments[1], len(self.layer.shape)
         if not self.gemm.is_float:
             size = self.layer.inputs[self.layer.arguments[1].source].size
@@ -203,9 +207,9 @@ class GemmBlock:
 
         def filter_row(row: Expr) -> Row:
             within = clamped(self._filter(*self.products.owner(row)), self.gemm.filters, self.filter_reach)
-            return lambda tap: Place([*sample, self.group * self.gemm.filters + within, *tap])
+            return lambda tap: Site([*sample, self.group * self.gemm.filters + within, *tap])
 
-        return Matrix(weights, weights.view.shape[1 - rank : -1], weights.view.shape[-1], filter_row)
+        return StagedMatrix(weights, weights.view.shape[1 - rank : -1], weights.view.shape[-1], filter_row)
 
 
 def _pack_filters(filters: np.ndarray, axes: int) -> tuple[np.ndarray, View]:

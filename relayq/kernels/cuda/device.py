@@ -1,16 +1,11 @@
 """The inside of a GPU kernel: its threads, its shared memory and its arithmetic."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 
-import tvm
-
-from relayq.kernels import tir
 from relayq.kernels.arithmetic import Arithmetic, Combine
 from relayq.kernels.builder import Builder, ceil_div, constant, convert, element_of, index, unravel
-from relayq.kernels.cuda import intrinsics
 from relayq.kernels.cuda.machine import WARP
-from relayq.kernels.tir import Expr, Stmt, T
+from relayq.kernels.tir import Expr, T
 
 CHUNK_BYTES = 16
 
@@ -150,27 +145,6 @@ class Device:
                 others = self._exchanged(values, distance)
             values = [combine(x, k.let(other)) for x, other in zip(values, others, strict=True)]
         return [k.let(x) for x in values]
-
-
-@contextmanager
-def launch(k: Builder, blocks: int, threads: int, shared_chunks: int = 0) -> Iterator[Device]:
-    """The body is what each thread runs. Its unrolled loops are left for nvcc to unroll, which is quicker."""
-    device = Device(k, threads, shared_chunks)
-
-    def as_kernel(body: Stmt) -> Stmt:
-        source = tir.text(intrinsics.definitions(device.called))
-        body = T.AttrStmt(index(0), "pragma_import_c", source, tir.with_exact_cuda_floats(body))
-        body = T.AttrStmt(index(0), "pragma_unroll_explicit", index(0), body)
-        for variable, tag, extent in (
-            (device.thread, "threadIdx.x", threads),
-            (device.block, "blockIdx.x", blocks),
-        ):
-            axis = T.IterVar(tvm.ir.Range(0, extent), variable, T.IterVar.ThreadIndex, tag)
-            body = T.AttrStmt(axis, "thread_extent", index(extent), body)
-        return body
-
-    with k.scope(as_kernel):
-        yield device
 
 
 def all_of(conditions: Sequence[Expr]) -> Expr:

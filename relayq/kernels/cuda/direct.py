@@ -2,27 +2,28 @@
 
 import math
 from abc import abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from relayq.graph.layer import Layer
 from relayq.graph.node import Shape
 from relayq.graph.view import View
 from relayq.kernels.builder import Builder, Memory, ceil_div, unravel
-from relayq.kernels.cuda.device import all_of, below, launch
+from relayq.kernels.cuda.device import Device, all_of, below
+from relayq.kernels.cuda.driver import BlockTiles
 from relayq.kernels.cuda.machine import Gpu
 from relayq.kernels.cuda.tensor import Index, LayerTensors
 from relayq.kernels.indexing import gathered
-from relayq.kernels.kernel import Generator, Knobs, Space
+from relayq.kernels.kernel import Generator, Knobs, Space, Tiles
 from relayq.kernels.tir import Expr
 
 BLOCK_SIZES = (64, 128, 256, 512)
 
 
 class Items:
-    """The pieces of `steps` that make up `shape`, numbered in the order in which `view` stores them."""
+    """The boxes of `steps` that make up `shape`, numbered in the order in which `view` stores them."""
 
     def __init__(self, shape: Shape, steps: Shape, view: View) -> None:
-        # The last axis counts as two: its blocks, and the pieces within one.
+        # The last axis counts as two: its blocks, and the boxes within one.
         block = max(view.block, steps[-1])
         strides = [*view.strides[:-1], view.block_stride or view.strides[-1], 0]
         self.steps = (*steps[:-1], block, steps[-1])
@@ -51,14 +52,17 @@ def block_size(items: int, gpu: Gpu) -> int:
     return next((size for size in (256, 128) if items >= 2 * size * gpu.multiprocessors), 64)
 
 
-def each_thread(k: Builder, count: int, work: float) -> Iterator[Expr]:
-    """A launch with a thread for each of `count` tasks."""
+def thread_tiles(tile: Callable[[Expr], None], count: int, work: float) -> BlockTiles:
+    """A thread for each of `count` tiles."""
     threads = BLOCK_SIZES[0]
     blocks = ceil_div(count, threads)
-    with launch(k, blocks, threads) as device:
-        task = device.block * threads + device.thread
-        with k.when(below(task, count, blocks * threads)):
-            yield task
+
+    def block(device: Device) -> None:
+        number = device.block * threads + device.thread
+        with device.k.when(below(number, count, blocks * threads)):
+            tile(number)
+
+    return BlockTiles(block, blocks, threads)
 
 
 class Direct(Generator):
@@ -76,18 +80,21 @@ class Direct(Generator):
     def defaults(self, layer: Layer, machine: Gpu) -> Knobs:
         return {"threads": block_size(math.prod(layer.shape) // 4, machine)}
 
-    def emit(
+    def tiles(
         self, k: Builder, layer: Layer, machine: Gpu, knobs: Knobs, inputs: Sequence[Memory], output: Memory
-    ) -> None:
+    ) -> Iterator[Tiles]:
         lanes, threads = self.lanes(layer), knobs["threads"]
         items = Items(layer.shape, (*[1] * (len(layer.shape) - 1), lanes), layer.output)
         blocks = ceil_div(items.count, threads)
-        with launch(k, blocks, threads) as device:
+
+        def tile(device: Device) -> None:
             tensors = LayerTensors(device, layer, inputs, output)
             item = device.block * threads + device.thread
             with k.when(below(item, items.count, blocks * threads)):
                 at = items.corner(item)
                 tensors.finish(at, self.core(tensors, at, lanes))
+
+        yield BlockTiles(tile, blocks, threads)
 
     def lanes(self, layer: Layer) -> int:
         return lanes_for(layer)
@@ -98,10 +105,10 @@ class Direct(Generator):
 
 
 class Map(Direct):
-    def emit(
+    def tiles(
         self, k: Builder, layer: Layer, machine: Gpu, knobs: Knobs, inputs: Sequence[Memory], output: Memory
-    ) -> None:
-        super().emit(k, _in_memory_order(layer), machine, knobs, inputs, output)
+    ) -> Iterator[Tiles]:
+        return super().tiles(k, _in_memory_order(layer), machine, knobs, inputs, output)
 
     def core(self, tensors: LayerTensors, at: Index, lanes: int) -> list[Expr]:
         return [None] * lanes

@@ -1,7 +1,7 @@
 """Products with compressed weights, and lookups in them. The arithmetic is float32 throughout."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 from relayq.graph.layer import Layer
@@ -9,14 +9,15 @@ from relayq.graph.node import Node
 from relayq.graph.packed import PANEL
 from relayq.kernels.builder import Builder, Memory, ceil_div, constant, convert, index, unravel
 from relayq.kernels.cuda.conv import GemmBlock, ImplicitGemm
-from relayq.kernels.cuda.device import Words, below, clamped, launch
+from relayq.kernels.cuda.device import Device, Words, below, clamped
 from relayq.kernels.cuda.direct import Direct
+from relayq.kernels.cuda.driver import BlockTiles
 from relayq.kernels.cuda.machine import Gpu
-from relayq.kernels.cuda.staging import Matrix, Place, Row
-from relayq.kernels.cuda.tensor import Index, LayerTensors, Tensor
+from relayq.kernels.cuda.staging import Row, Site, StagedMatrix
+from relayq.kernels.cuda.tensor import GpuTensor, Index, LayerTensors
 from relayq.kernels.cuda.tiling import Gemm
 from relayq.kernels.indexing import table_row
-from relayq.kernels.kernel import Generator, Knobs, Space
+from relayq.kernels.kernel import Generator, Knobs, Space, Tiles
 from relayq.kernels.packed import centred, field, packing_of, unless_op
 from relayq.kernels.tir import Expr, T
 
@@ -26,7 +27,7 @@ QUAD = 4
 FEW_TOKENS = 4
 
 
-class Weights:
+class PackedWeights:
     """The compressed operand of a layer."""
 
     def __init__(self, tensors: LayerTensors) -> None:
@@ -54,9 +55,9 @@ class PackedGemv(Generator):
     """A block streams one panel. Each warp reads 512 adjacent bytes: 8 words of each of the 16 filters."""
 
     def decline(self, layer: Layer, machine: Gpu) -> str:
-        return unless_op(layer, "packed_matmul") or (
-            "it has many tokens" * (_gemm(layer).pixels > FEW_TOKENS)
-        )
+        if reason := unless_op(layer, "packed_matmul"):
+            return reason
+        return "it has many tokens" if _gemm(layer).pixels > FEW_TOKENS else ""
 
     def space(self, layer: Layer, machine: Gpu) -> Space:
         return {"unroll": (1, 2, 4, 8)}
@@ -64,16 +65,17 @@ class PackedGemv(Generator):
     def defaults(self, layer: Layer, machine: Gpu) -> Knobs:
         return {"unroll": 4}
 
-    def emit(
+    def tiles(
         self, k: Builder, layer: Layer, machine: Gpu, knobs: Knobs, inputs: Sequence[Memory], output: Memory
-    ) -> None:
+    ) -> Iterator[Tiles]:
         packing, pixels, quads = packing_of(layer), math.prod(layer.shape[:-1]), PANEL // QUAD
         # Enough threads to fill the GPU. They set the order of the sums, so they are no knob.
         wanted = min(1024 * machine.multiprocessors // (quads * pixels * packing.panels), packing.words // 2)
         slices = 1 << min(max(wanted, 8), 128).bit_length() - 1
         turns = ceil_div(packing.words, slices)
         unroll = min(knobs["unroll"], turns)
-        with launch(k, packing.panels * pixels, quads * slices, shared_chunks=quads * slices) as device:
+
+        def tile(device: Device) -> None:
             tensors = LayerTensors(device, layer, inputs, output)
             panel, number = unravel(device.block, (packing.panels, pixels))
             part, quad = unravel(device.thread, (slices, quads))
@@ -93,9 +95,11 @@ class PackedGemv(Generator):
                     with k.when(below(first + i, packing.filters, packing.panels * PANEL)):
                         tensors.finish([*pixel, first + i], totals[i : i + lanes])
 
+        yield BlockTiles(tile, packing.panels * pixels, quads * slices, shared_chunks=quads * slices)
+
 
 def _add_word(tensors: LayerTensors, sums: Memory, pixel: Index, first: Expr, word: Expr) -> None:
-    weights, k, fma = Weights(tensors), tensors.device.k, tensors.device.arithmetic.fma
+    weights, k, fma = PackedWeights(tensors), tensors.device.k, tensors.device.arithmetic.fma
     packing, number = weights.packing, pixel[0] if weights.words.view.shape[0] > 1 else 0
     data = tensors.arguments[0].load([*pixel, word * packing.per_word], packing.per_word)
     for i, (codes, zero, scale) in enumerate(weights.load(number, first, word, QUAD)):
@@ -138,34 +142,34 @@ def _gemm(layer: Layer) -> Gemm:
 
 
 class _PackedBlock(GemmBlock):
-    def _data(self) -> Matrix:
+    def _data(self) -> StagedMatrix:
         def token_row(row: Expr) -> Row:
             token = clamped(self.first_pixel + row, self.gemm.pixels, self.pixel_reach)
-            return lambda _: Place(self._coordinates(token))
+            return lambda _: Site(self._coordinates(token))
 
-        return Matrix(self.tensors.arguments[0], (), 4 * self.gemm.chunks, token_row)
+        return StagedMatrix(self.tensors.arguments[0], (), 4 * self.gemm.chunks, token_row)
 
-    def _weights(self) -> Matrix:
+    def _weights(self) -> StagedMatrix:
         def filter_row(row: Expr) -> Row:
             within = self._filter(*self.products.owner(row))
-            return lambda _: Place([self.sample, clamped(within, self.gemm.filters, self.filter_reach)])
+            return lambda _: Site([self.sample, clamped(within, self.gemm.filters, self.filter_reach)])
 
-        return _Decoded(Weights(self.tensors), filter_row)
+        return _Decoded(PackedWeights(self.tensors), filter_row)
 
 
-class _Decoded(Matrix):
-    def __init__(self, weights: Weights, row: Callable[[Expr], Row]) -> None:
+class _Decoded(StagedMatrix):
+    def __init__(self, weights: PackedWeights, row: Callable[[Expr], Row]) -> None:
         # Seen filter by filter the words are not contiguous, so adjacent threads take adjacent filters.
         by_filter = replace(weights.words, view=weights.words.view.transpose((0, 1, 3, 2)))
         super().__init__(by_filter, (), weights.packing.padded_depth, row)
         self.weights = weights
 
-    def _read(self, tensor: Tensor, at: Index, channel: Expr, count: int) -> Words:
+    def _read(self, tensor: GpuTensor, at: Index, channel: Expr, count: int) -> Words:
         return self.device.pack(self.weights.values(at[0], at[1], channel, count))
 
 
 class PackedGather(Direct):
     def core(self, tensors: LayerTensors, at: Index, lanes: int) -> list[Expr]:
-        weights, indices = Weights(tensors), tensors.arguments[0]
+        weights, indices = PackedWeights(tensors), tensors.arguments[0]
         given = indices.memory.load(indices.view.at(at[:-1]))
         return weights.values(0, table_row(tensors.device.k, given, weights.packing.filters), at[-1], lanes)

@@ -10,8 +10,8 @@ from functools import partial
 from relayq.kernels.builder import Memory, unravel
 from relayq.kernels.cuda.device import Device, Words
 from relayq.kernels.cuda.machine import WARP, Gpu
-from relayq.kernels.cuda.staging import Tile
-from relayq.kernels.cuda.tiling import TileShape, Tiling
+from relayq.kernels.cuda.staging import SharedTile
+from relayq.kernels.cuda.tiling import BlockTiling, TileShape
 from relayq.kernels.tir import Expr
 
 
@@ -25,7 +25,7 @@ class Products(ABC):
     adjacent = 1
     """How many of a thread's columns are adjacent rows of the weight tile."""
 
-    def __init__(self, device: Device, tiling: Tiling, dtype: str) -> None:
+    def __init__(self, device: Device, tiling: BlockTiling, dtype: str) -> None:
         self.device, self.tiling, self.dtype = device, tiling, dtype
 
     def owner(self, tile_row: Expr) -> tuple[Expr, Expr]:
@@ -36,14 +36,16 @@ class Products(ABC):
         return x, group * self.adjacent + within
 
     @abstractmethod
-    def over(self, data: Tile, weights: Tile, sums: Memory) -> Callable[[Expr], None]:
+    def over(self, data: SharedTile, weights: SharedTile, sums: Memory) -> Callable[[Expr], None]:
         """A function that adds the products of this thread's slice of a stage, given its first slot."""
 
 
 class ThreadProducts(Products):
     """A register tile in each thread: `rows + columns` reads feed `4 * rows * columns` dp4a or fma."""
 
-    def __init__(self, device: Device, tiling: Tiling, dtype: str, gpu: Gpu, pixels_adjacent: bool) -> None:
+    def __init__(
+        self, device: Device, tiling: BlockTiling, dtype: str, gpu: Gpu, pixels_adjacent: bool
+    ) -> None:
         super().__init__(device, tiling, dtype)
         self.dot = f"rq_dp4a_{dtype}" if gpu.has_dp4a else f"rq_products_{dtype}"
         if pixels_adjacent:  # Neighbouring threads then store neighbouring outputs.
@@ -51,7 +53,7 @@ class ThreadProducts(Products):
         else:
             self.slice, self.y, self.x = unravel(device.thread, (tiling.slices, tiling.down, tiling.across))
 
-    def over(self, data: Tile, weights: Tile, sums: Memory) -> Callable[[Expr], None]:
+    def over(self, data: SharedTile, weights: SharedTile, sums: Memory) -> Callable[[Expr], None]:
         my_pixels = self.device.kept(data.slot(self.y, self.slice))
         my_filters = self.device.kept(weights.slot(self.x, self.slice))
         return lambda stage: self._accumulate(
@@ -87,16 +89,16 @@ class WarpProducts(Products):
 
     adjacent = 2
 
-    def __init__(self, device: Device, tiling: Tiling, dtype: str) -> None:
+    def __init__(self, device: Device, tiling: BlockTiling, dtype: str) -> None:
         super().__init__(device, tiling, dtype)
         shape = (tiling.slices, tiling.down // 8, tiling.across // 4, WARP)
         self.slice, self.warp_y, self.warp_x, self.lane = unravel(device.thread, shape)
         self.y, self.x = self.warp_y * 8 + self.lane // 4, self.warp_x * 4 + self.lane % 4
 
-    def over(self, data: Tile, weights: Tile, sums: Memory) -> Callable[[Expr], None]:
+    def over(self, data: SharedTile, weights: SharedTile, sums: Memory) -> Callable[[Expr], None]:
         return partial(self._accumulate, sums, data, weights)
 
-    def _accumulate(self, sums: Memory, data: Tile, weights: Tile, stage: Expr) -> None:
+    def _accumulate(self, sums: Memory, data: SharedTile, weights: SharedTile, stage: Expr) -> None:
         device, k, tiling = self.device, self.device.k, self.tiling
         # ldmatrix loads four matrices of 8 rows by 1 chunk, and each lane names one of the 32 rows.
         major, minor, line = unravel(self.lane, (2, 2, 8))

@@ -1,15 +1,15 @@
 """A GPU kernel cannot raise an error. It sets a flag instead, and the flag then poisons the outputs."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from relayq.graph.layer import Layer
 from relayq.graph.node import Graph, Node
 from relayq.graph.view import View
 from relayq.kernels.builder import Builder, Memory, index
-from relayq.kernels.cuda.device import launch
+from relayq.kernels.cuda.driver import BlockTiles
 from relayq.kernels.cuda.machine import Gpu
-from relayq.kernels.kernel import FLAG, Generator, Kernel, Knobs
+from relayq.kernels.kernel import FLAG, Generator, Kernel, Knobs, Tiles
 from relayq.passes.fuse import copy_of
 
 _POISONED_TYPES = ("float32", "float16", "int32", "int64")
@@ -19,11 +19,10 @@ class ClearFlag(Generator):
     def decline(self, layer: Layer, machine: Gpu) -> str:
         return "it only clears the flag of refusals"
 
-    def emit(
+    def tiles(
         self, k: Builder, layer: Layer, machine: Gpu, knobs: Knobs, inputs: Sequence[Memory], output: Memory
-    ) -> None:
-        with launch(k, blocks=1, threads=1):
-            k.store(output, 0, index(0))
+    ) -> Iterator[Tiles]:
+        yield BlockTiles(lambda device: k.store(output, 0, index(0)), count=1, threads=1)
 
 
 CLEAR_FLAG = ClearFlag("cuda.clear_flag")
@@ -65,7 +64,7 @@ def _refuses(node: Node) -> bool:
 
 def _cleared_flag(any_input: Node, gpu: Gpu) -> Node:
     """It takes an input that it does not read, so that no pass of TVM's folds it into a constant."""
-    layer = Layer((any_input.tensor,), FLAG, FLAG.shape, View.dense(FLAG.shape), ())
+    layer = Layer.without_program([any_input.tensor], FLAG)
     return Node("kernel", (any_input,), FLAG, {"kernel": Kernel(CLEAR_FLAG.name, layer, gpu)})
 
 

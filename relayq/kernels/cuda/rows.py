@@ -6,11 +6,12 @@ from collections.abc import Iterator, Sequence
 from relayq.graph import build as b
 from relayq.graph.layer import Layer
 from relayq.kernels.builder import Builder, Memory, ceil_div, constant, unravel
-from relayq.kernels.cuda.device import all_of, below, clamped, launch
+from relayq.kernels.cuda.device import Device, all_of, below, clamped
 from relayq.kernels.cuda.direct import lanes_for
+from relayq.kernels.cuda.driver import BlockTiles
 from relayq.kernels.cuda.machine import WARP, Gpu
 from relayq.kernels.cuda.tensor import LayerTensors
-from relayq.kernels.kernel import Generator, Knobs
+from relayq.kernels.kernel import Generator, Knobs, Tiles
 from relayq.kernels.tir import Expr
 
 
@@ -20,9 +21,9 @@ class Rows(Generator):
     def decline(self, layer: Layer, machine: Gpu) -> str:
         return "" if layer.reduces_rows else "reduces no rows"
 
-    def emit(
+    def tiles(
         self, k: Builder, layer: Layer, machine: Gpu, knobs: Knobs, inputs: Sequence[Memory], output: Memory
-    ) -> None:
+    ) -> Iterator[Tiles]:
         lanes, rows = lanes_for(layer), math.prod(layer.shape[:-1])
         runs = layer.shape[-1] // lanes
         # A warp a row needs no barrier. Take more only where the rows are too few to fill the GPU.
@@ -31,7 +32,8 @@ class Rows(Generator):
         threads = max(width, 128)
         per_block, turns = threads // width, ceil_div(runs, width)
         blocks = ceil_div(rows, per_block)
-        with launch(k, blocks, threads, shared_chunks=threads) as device:
+
+        def tile(device: Device) -> None:
             tensors = LayerTensors(device, layer, inputs, output)
             row, part = unravel(device.thread, (per_block, width))
             row += device.block * per_block
@@ -61,3 +63,5 @@ class Rows(Generator):
                 with k.when(exists):
                     for at in my_runs():
                         tensors.output.store(at, tensors.evaluate(last, at, [known] * lanes, {}))
+
+        yield BlockTiles(tile, blocks, threads, shared_chunks=threads)

@@ -15,12 +15,12 @@ from relayq.graph.node import Shape
 from relayq.kernels.builder import ceil_div, constant, index, unravel
 from relayq.kernels.cuda.device import Words, all_of, below, either
 from relayq.kernels.cuda.layout import adjacent_channels
-from relayq.kernels.cuda.tensor import Index, Tensor
+from relayq.kernels.cuda.tensor import GpuTensor, Index
 from relayq.kernels.cuda.tiling import TileShape
 from relayq.kernels.tir import Expr
 
 
-class Place(NamedTuple):
+class Site(NamedTuple):
     """Where a row meets a tap: an index into the tensor and one into its fill, both without the channel.
 
     The first counts from the address `origin`.
@@ -47,21 +47,21 @@ class Position(NamedTuple):
         return below(self.step * self.width + self.within, end, self.steps * self.width)
 
 
-Row = Callable[[Index], Place]
+Row = Callable[[Index], Site]
 """The place of each tap. What is the same for all was worked out when the row was made, before the loop."""
 
 
-class Matrix:
+class StagedMatrix:
     """Each place of a `row` holds `depth` channels, which start at `first_channel`."""
 
     def __init__(
         self,
-        tensor: Tensor,
+        tensor: GpuTensor,
         window: Shape,
         depth: int,
         row: Callable[[Expr], Row],
         first_channel: Expr = 0,
-        fill: Tensor | None = None,
+        fill: GpuTensor | None = None,
     ) -> None:
         self.tensor, self.window, self.depth, self.row = tensor, window, depth, row
         self.first_channel, self.fill, self.device = first_channel, fill, tensor.device
@@ -102,7 +102,7 @@ class Matrix:
             with device.k.scope() if copied is False else device.k.otherwise():
                 device.write(slot, self.chunk(row, position))
 
-    def _split(self, row: Row, position: Position) -> tuple[Place, Expr]:
+    def _split(self, row: Row, position: Position) -> tuple[Site, Expr]:
         """The place of a run of a row, and its first channel there."""
         # Runs come in groups that cross neither a step nor a tap. A group's runs share the divisions.
         runs_per_tap = self.words_per_tap // self.run
@@ -113,10 +113,10 @@ class Matrix:
         *tap, group = self.device.unravel(position.step * groups + group, shape, position.steps * groups)
         return row(tap), (group * size + run) * (self.run * self.per_word)
 
-    def _pointer(self, place: Place, channel: Expr) -> Expr:
+    def _pointer(self, place: Site, channel: Expr) -> Expr:
         return replace(self.tensor, origin=place.origin).pointer([*place.at, self.first_channel + channel])
 
-    def _data_or_fill(self, place: Place, channel: Expr) -> Expr | None:
+    def _data_or_fill(self, place: Site, channel: Expr) -> Expr | None:
         """The address of a run in the tensor or in the fill, if one instruction reads either.
 
         With a load for each, a warp at the image's edge would wait for the one before it starts the other.
@@ -147,7 +147,7 @@ class Matrix:
 
         return device.choose(position.is_before(self.words // count), words, lambda: [0] * count, count)
 
-    def _read(self, tensor: Tensor, at: Index, channel: Expr, count: int) -> Words:
+    def _read(self, tensor: GpuTensor, at: Index, channel: Expr, count: int) -> Words:
         at, last = [*at, self.first_channel + channel], self.depth % self.per_word
         if not last:
             return tensor.words(at, count * self.per_word, self.device.fetch)
@@ -158,10 +158,10 @@ class Matrix:
         )
 
 
-class Piece(NamedTuple):
+class Share(NamedTuple):
     """A chunk that this thread brings in at every step, if it is `mine`."""
 
-    tile: Tile
+    tile: SharedTile
     row: Row
     chunk: Expr
     slot: Expr
@@ -172,17 +172,17 @@ class Piece(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Tile:
+class SharedTile:
     """A part of a matrix, from slot `start` of each stage of shared memory."""
 
-    matrix: Matrix
+    matrix: StagedMatrix
     shape: TileShape
     start: int
 
     def slot(self, row: Expr, chunk: Expr) -> Expr:
         return self.start + self.shape.slot(row, chunk)
 
-    def pieces(self) -> Iterator[Piece]:
+    def shares(self) -> Iterator[Share]:
         """Neighbouring threads take what is adjacent in global memory: a run of chunks from each row."""
         device, shape = self.matrix.device, self.shape
         count = shape.rows * shape.chunks
@@ -191,7 +191,7 @@ class Tile:
             runs, row, within = unravel(number, (shape.chunks // shape.run, shape.rows, shape.run))
             return row, runs * shape.run + within
 
-        # All of these are powers of two, so a piece's row and chunk are the thread's plus constants.
+        # All of these are powers of two, so a share's row and chunk are the thread's plus constants.
         my_row, my_chunk = locate(device.thread % count)
         my_slot, mine = device.kept(self.slot(my_row, my_chunk)), below(device.thread, count, device.threads)
         starts = [locate(first) for first in range(0, count, device.threads)]
@@ -199,7 +199,7 @@ class Tile:
         for row, chunk in starts:
             apart = shape.distance(row, chunk)
             slot = self.slot(my_row + row, my_chunk + chunk) if apart is None else my_slot + apart
-            yield Piece(self, rows[row], my_chunk + chunk, slot, mine)
+            yield Share(self, rows[row], my_chunk + chunk, slot, mine)
 
 
 class Pipeline:
@@ -209,13 +209,13 @@ class Pipeline:
     registers: loaded before a step's products and stored after them, which hides the same latency.
     """
 
-    def __init__(self, tiles: Sequence[Tile], steps: int, stages: int, has_async: bool) -> None:
+    def __init__(self, tiles: Sequence[SharedTile], steps: int, stages: int, has_async: bool) -> None:
         self.device, self.steps, self.stages = tiles[0].matrix.device, steps, stages
         self.stage_chunks = sum(tile.shape.size for tile in tiles)
-        self.copied: list[Piece] = []
-        self.carried: list[Piece] = []
+        self.copied: list[Share] = []
+        self.carried: list[Share] = []
         for tile in tiles:
-            (self.copied if has_async and tile.matrix.is_contiguous else self.carried).extend(tile.pieces())
+            (self.copied if has_async and tile.matrix.is_contiguous else self.carried).extend(tile.shares())
         self.registers = [self.device.k.allocate(4, "int32", "in_flight") for _ in self.carried]
 
     def __iter__(self) -> Iterator[Expr]:
@@ -238,25 +238,25 @@ class Pipeline:
         return self.device.divide(step, self.stages, self.steps + self.stages)[1] * self.stage_chunks
 
     def _copy(self, step: Expr) -> None:
-        for piece in self._each(self.copied, step):
-            slot = self._stage(step) + piece.slot
-            piece.tile.matrix.copy_async(slot, piece.row, piece.position(step, self.steps))
+        for share in self._each(self.copied, step):
+            slot = self._stage(step) + share.slot
+            share.tile.matrix.copy_async(slot, share.row, share.position(step, self.steps))
         if self.copied:
             self.device.do("rq_commit_copies")  # Even if empty: the waits count groups.
 
     def _fetch(self, step: Expr) -> None:
-        for i, piece in enumerate(self._each(self.carried, step)):
-            for j, word in enumerate(piece.tile.matrix.chunk(piece.row, piece.position(step, self.steps))):
+        for i, share in enumerate(self._each(self.carried, step)):
+            for j, word in enumerate(share.tile.matrix.chunk(share.row, share.position(step, self.steps))):
                 self.device.k.store(self.registers[i], j, index(word))
 
     def _deliver(self, step: Expr) -> None:
-        for i, piece in enumerate(self._each(self.carried, step)):
-            self.device.write(self._stage(step) + piece.slot, [self.registers[i].load(j) for j in range(4)])
+        for i, share in enumerate(self._each(self.carried, step)):
+            self.device.write(self._stage(step) + share.slot, [self.registers[i].load(j) for j in range(4)])
 
-    def _each(self, pieces: Sequence[Piece], step: Expr) -> Iterator[Piece]:
+    def _each(self, shares: Sequence[Share], step: Expr) -> Iterator[Share]:
         k, exists = self.device.k, step < self.steps
-        if pieces and exists is not False:
+        if shares and exists is not False:
             with k.when(exists):
-                for piece in pieces:
-                    with k.when(piece.mine):
-                        yield piece
+                for share in shares:
+                    with k.when(share.mine):
+                        yield share

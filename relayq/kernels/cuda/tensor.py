@@ -21,7 +21,7 @@ _CHUNKED_TYPES = ("uint8", "int8", "int32", "float32")
 
 
 @dataclass(frozen=True)
-class Tensor:
+class GpuTensor:
     """Each access is to `count` neighbours along the last axis, from a multiple of `count` on.
 
     `origin` is added to every address. It is a sum of the view's strides, and so aligned as they are.
@@ -101,11 +101,11 @@ class LayerTensors:
     def __init__(self, device: Device, layer: Layer, inputs: Sequence[Memory], output: Memory) -> None:
         self.device, self.layer, self.inputs = device, layer, inputs
         self.arguments = [self.of(operand) for operand in layer.arguments]
-        self.output = Tensor(device, output, layer.output)
+        self.output = GpuTensor(device, output, layer.output)
         self.epilogue = Epilogue(layer, device.arithmetic)
 
-    def of(self, operand: Operand) -> Tensor:
-        return Tensor(self.device, self.inputs[operand.source], operand.view)
+    def of(self, operand: Operand) -> GpuTensor:
+        return GpuTensor(self.device, self.inputs[operand.source], operand.view)
 
     def by_channel(self, first: Expr, count: int) -> dict[Operand, list[Expr]]:
         """The operands that vary with the last axis alone, loaded once for all the pixels of a thread."""

@@ -105,7 +105,7 @@ class TileShape:
 
 
 @dataclass(frozen=True)
-class Tiling:
+class BlockTiling:
     """The knobs. A block is `slices` groups of `down` x `across` threads, all powers of two."""
 
     mma: int  # 1 for tensor cores
@@ -227,7 +227,7 @@ class Tiling:
 
 
 @functools.cache
-def _fitting(gpu: Gpu) -> list[Tiling]:
+def _fitting(gpu: Gpu) -> list[BlockTiling]:
     powers = (1, 2, 4, 8, 16, 32)
     stages = (2, 3, 4) if gpu.has_mma else (2,)
     values = (
@@ -241,12 +241,14 @@ def _fitting(gpu: Gpu) -> list[Tiling]:
         stages,
     )
     return [
-        tiling for tiling in itertools.starmap(Tiling, itertools.product(*values)) if not tiling.misfit(gpu)
+        tiling
+        for tiling in itertools.starmap(BlockTiling, itertools.product(*values))
+        if not tiling.misfit(gpu)
     ]
 
 
 @functools.lru_cache(maxsize=1024)
-def choices(gemm: Gemm, gpu: Gpu, mma: bool | None) -> tuple[Tiling, Space]:
+def choices(gemm: Gemm, gpu: Gpu, mma: bool | None) -> tuple[BlockTiling, Space]:
     """The default tiling, and the values of each knob that are worth a trial."""
     fitting = [tiling for tiling in _fitting(gpu) if not (tiling.mma and mma is False)]
     fitting = [tiling for tiling in fitting if tiling.pixels < 2 * max(gemm.pixels, 16 * tiling.mma)]
@@ -257,5 +259,5 @@ def choices(gemm: Gemm, gpu: Gpu, mma: bool | None) -> tuple[Tiling, Space]:
     by_kind = ([tiling for tiling in ranked if tiling.mma == kind] for kind in (0, 1))
     best = [default, *(tiling for kind in by_kind for tiling in kind[:60])]
     return default, {
-        f.name: tuple(sorted({getattr(tiling, f.name) for tiling in best})) for f in fields(Tiling)
+        f.name: tuple(sorted({getattr(tiling, f.name) for tiling in best})) for f in fields(BlockTiling)
     }

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -12,12 +12,13 @@ from relayq.graph.layer import Layer, Operand
 from relayq.graph.node import Node
 from relayq.graph.view import View
 from relayq.kernels.builder import Builder, Memory, ceil_div, constant, convert, unravel
-from relayq.kernels.cuda.device import all_of, below, clamped, launch
+from relayq.kernels.cuda.device import Device, all_of, below, clamped
 from relayq.kernels.cuda.direct import BLOCK_SIZES, Items, block_size, lanes_for
+from relayq.kernels.cuda.driver import BlockTiles
 from relayq.kernels.cuda.layout import with_filters_last
 from relayq.kernels.cuda.machine import SECTOR_BYTES, Gpu
 from relayq.kernels.cuda.tensor import Index, LayerTensors, is_inside, seen_by
-from relayq.kernels.kernel import Generator, Knobs, Space
+from relayq.kernels.kernel import Generator, Knobs, Space, Tiles
 from relayq.kernels.pools import by_bands
 from relayq.kernels.tir import Expr
 
@@ -59,9 +60,9 @@ class Windows(Generator):
         rows = max(n for n in _row_counts(layer) if n == 1 or items // n >= 512 * machine.multiprocessors)
         return {"threads": block_size(items // rows, machine), "rows": rows}
 
-    def emit(
+    def tiles(
         self, k: Builder, layer: Layer, machine: Gpu, knobs: Knobs, inputs: Sequence[Memory], output: Memory
-    ) -> None:
+    ) -> Iterator[Tiles]:
         steps = [*[1] * (len(layer.shape) - 1), _lanes(layer)]
         steps[1] *= knobs.get("rows", 1)
         # In the order of the data, of which a thread loads more than it stores.
@@ -70,7 +71,8 @@ class Windows(Generator):
         slices = 1 if _is_small(layer) else _slices(layer, items.count, machine)
         per_block = threads // slices
         blocks = ceil_div(items.count, per_block)
-        with launch(k, blocks, threads, shared_chunks=threads) as device:
+
+        def tile(device: Device) -> None:
             work = _Thread(LayerTensors(device, layer, inputs, output))
             # Neighbouring threads take what is adjacent in the data: pixels of a window, or channels.
             if not _by_channels(layer):
@@ -88,6 +90,8 @@ class Windows(Generator):
                 totals = device.all_reduce(partial, work.combine, slices, stride)
                 with k.when(all_of([exists, part < 1])):
                     work.finish(at, totals)
+
+        yield BlockTiles(tile, blocks, threads, shared_chunks=threads)
 
 
 class _Thread:

@@ -6,10 +6,10 @@ from functools import partial, reduce
 
 import numpy as np
 
-from relayq.errors import Declined
 from relayq.graph import Node, Window, compose, integers
 from relayq.graph import build as b
-from relayq.onnx_io.call import INTEGERS, Call, rule
+from relayq.graph.rules import Declined
+from relayq.onnx_io.call import INTEGERS, OnnxCall, rule
 
 BINARY = {"Add": "add", "Sub": "sub", "Mul": "mul", "Div": "div", "Sum": "add", "Max": "max", "Min": "min"}
 REDUCTIONS = {"ReduceSum": "sum", "ReduceMax": "max", "ReduceMin": "min", "ReduceMean": "mean"}
@@ -51,7 +51,7 @@ UNARY: dict[str, Callable[..., Node]] = {
 
 
 @rule(*UNARY)
-def unary(call: Call) -> Node:
+def unary(call: OnnxCall) -> Node:
     if call.op in ("Neg", "Abs") and call.source(0).dtype in INTEGERS:
         x = call.tensor(0)
         negated = integers.binary("sub", b.const(0, x.dtype), x)
@@ -60,7 +60,7 @@ def unary(call: Call) -> Node:
 
 
 @rule(*BINARY)
-def binary(call: Call) -> Node:
+def binary(call: OnnxCall) -> Node:
     operands = [call.tensor(i) for i in range(len(call.sources))]
     if "axis" in call.attrs:  # before opset 7, the second operand started at this axis
         x, y = operands
@@ -70,19 +70,25 @@ def binary(call: Call) -> Node:
 
 
 @rule("Mod")
-def remainder(call: Call) -> Node:
-    if call.source(0).dtype not in INTEGERS:
+def remainder(call: OnnxCall) -> Node:
+    dtype = call.source(0).dtype
+    if dtype in INTEGERS:
+        return integers.binary("mod" if call.attrs["fmod"] else "floor_mod", call.tensor(0), call.tensor(1))
+    if call.attrs["fmod"] or "float" not in dtype:
         raise Declined
-    return integers.binary("mod" if call.attrs["fmod"] else "floor_mod", call.tensor(0), call.tensor(1))
+    apply, x, y = call.context.apply, call.source(0), call.source(1)
+    truncated = apply("Mod", x, y, fmod=1)
+    signs_differ = apply("Less", apply("Mul", truncated, apply("Sign", y)), b.const(0, dtype))
+    return apply("Where", signs_differ, apply("Add", truncated, y), truncated)
 
 
 @rule("Mean")
-def average(call: Call) -> Node:
+def average(call: OnnxCall) -> Node:
     return b.div(reduce(b.add, map(call.real, range(len(call.sources)))), len(call.sources))
 
 
 @rule("Pow")
-def power(call: Call) -> Node:
+def power(call: OnnxCall) -> Node:
     x, exponent = call.real(0), call.constant(1)
     if exponent is None or exponent.size != 1 or not (result := compose.power(x, float(exponent.item()))):
         raise Declined
@@ -90,7 +96,7 @@ def power(call: Call) -> Node:
 
 
 @rule("Clip")
-def clip(call: Call) -> Node:
+def clip(call: OnnxCall) -> Node:
     x = call.tensor(0)
     apply = integers.binary if x.dtype in INTEGERS else b.elementwise
     for position, name, op in ((1, "min", "max"), (2, "max", "min")):
@@ -102,13 +108,13 @@ def clip(call: Call) -> Node:
 
 
 @rule("PRelu")
-def prelu(call: Call) -> Node:
+def prelu(call: OnnxCall) -> Node:
     x, slope = call.real(0), call.real(1)
     return compose.leaky_relu(x, compose.along(slope, 1, x.rank) if call.opset < 7 and x.rank > 1 else slope)
 
 
 @rule(*REDUCTIONS)
-def reduction(call: Call) -> Node:
+def reduction(call: OnnxCall) -> Node:
     x, axes = call.real(0), call.ints(1, "axes")
     if not axes and not call.attrs.get("noop_with_empty_axes"):
         axes = list(range(x.rank))
@@ -119,7 +125,7 @@ def reduction(call: Call) -> Node:
 
 
 @rule("ArgMax", "ArgMin", result=None)
-def arg_extreme(call: Call) -> Node:
+def arg_extreme(call: OnnxCall) -> Node:
     x = b.cast(call.tensor(0), "float32") if call.source(0).dtype in b.INT8_TYPES else call.real(0)
     axis, last = call.attrs["axis"] % x.rank, bool(call.attrs.get("select_last_index"))
     if x.shape[axis] > integers.EXACT_IN_FLOAT32:
@@ -129,7 +135,7 @@ def arg_extreme(call: Call) -> Node:
 
 
 @rule("LRN")
-def local_response(call: Call) -> Node:
+def local_response(call: OnnxCall) -> Node:
     x, size = compose.channels_last(call.real(0)), call.attrs["size"]
     squares = b.reshape(b.mul(x, x), (-1, x.shape[-1], 1))
     totals = b.reshape(
@@ -141,7 +147,7 @@ def local_response(call: Call) -> Node:
 
 
 @rule("LpNormalization")
-def lp_normalize(call: Call) -> Node:
+def lp_normalize(call: OnnxCall) -> Node:
     """A vector of zeros stays as it is."""
     x, axes = call.real(0), [call.attrs["axis"]]
     if call.attrs["p"] == 1:
@@ -161,7 +167,7 @@ ALONG_AN_AXIS = {"Softmax": compose.softmax, "LogSoftmax": compose.log_softmax, 
 
 
 @rule(*ALONG_AN_AXIS)
-def softmax(call: Call) -> Node:
+def softmax(call: OnnxCall) -> Node:
     """Before opset 13, all the axes from `axis` on count as one."""
     x, function = call.real(0), ALONG_AN_AXIS[call.op]
     axis = call.attrs["axis"] % x.rank
@@ -171,7 +177,7 @@ def softmax(call: Call) -> Node:
 
 
 @rule("BatchNormalization")
-def batch_norm(call: Call) -> Node:
+def batch_norm(call: OnnxCall) -> Node:
     # Before opset 14, a node in training mode is one that has the statistics as further outputs.
     if call.attrs.get("training_mode") or len(call.wanted) > 1 or not call.attrs.get("spatial", 1):
         raise Declined
@@ -180,7 +186,7 @@ def batch_norm(call: Call) -> Node:
 
 
 @rule("LayerNormalization", "RMSNormalization")
-def layer_norm(call: Call) -> Node:
+def layer_norm(call: OnnxCall) -> Node:
     call.only_first_output()
     x = call.real(0)
     normalize = compose.normalize if call.op == "LayerNormalization" else compose.rms_normalize
@@ -189,7 +195,7 @@ def layer_norm(call: Call) -> Node:
 
 
 @rule("InstanceNormalization", "GroupNormalization")
-def group_norm(call: Call) -> Node:
+def group_norm(call: OnnxCall) -> Node:
     x = call.real(0)
     samples, channels = x.shape[:2]
     groups = call.attrs.get("num_groups", channels)

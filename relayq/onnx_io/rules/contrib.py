@@ -5,10 +5,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from relayq.errors import Declined
 from relayq.graph import LayerInfo, Node, compose, integers
 from relayq.graph import build as b
-from relayq.onnx_io.call import Call, rule
+from relayq.graph.rules import Declined
+from relayq.onnx_io.call import OnnxCall, rule
 from relayq.onnx_io.rules.layers import layer_product
 
 DOMAIN = "com.microsoft."
@@ -20,23 +20,23 @@ def _plus(x: Node, *others: Node | None) -> Node:
     return x
 
 
-def _named(call: Call, part: str, op: str, weights: Node) -> LayerInfo:
+def _named(call: OnnxCall, part: str, op: str, weights: Node) -> LayerInfo:
     return replace(call.info(op, weights), name=f"{call.name}/{part}")
 
 
 @rule(f"{DOMAIN}Gelu", f"{DOMAIN}BiasGelu", f"{DOMAIN}FastGelu")
-def gelu(call: Call) -> Node:
+def gelu(call: OnnxCall) -> Node:
     return compose.gelu(_plus(call.real(0), call.optional(1)), approximate=call.op == "FastGelu")
 
 
 @rule(f"{DOMAIN}QuickGelu")
-def quick_gelu(call: Call) -> Node:
+def quick_gelu(call: OnnxCall) -> Node:
     x = call.real(0)
     return b.mul(x, b.elementwise("sigmoid", b.mul(x, call.attrs.get("alpha", 1.702))))
 
 
 @rule(f"{DOMAIN}SkipLayerNormalization", f"{DOMAIN}SkipSimplifiedLayerNormalization")
-def skip_layer_norm(call: Call) -> list[Node]:
+def skip_layer_norm(call: OnnxCall) -> list[Node]:
     """Its second and third results are statistics for training. The fourth is the sum before the norm."""
     if any(call.wanted[1:3]):
         raise Declined
@@ -51,7 +51,7 @@ def skip_layer_norm(call: Call) -> list[Node]:
 
 
 @rule(f"{DOMAIN}EmbedLayerNormalization", result=None)
-def embed_layer_norm(call: Call) -> list[Node]:
+def embed_layer_norm(call: OnnxCall) -> list[Node]:
     """The normalized embeddings, each sample's length by its mask, and the embeddings before the norm."""
     ids, segments, words, places, kinds, gamma, beta, mask, positions = range(9)
     samples, tokens = call.source(ids).shape
@@ -79,7 +79,7 @@ def embed_layer_norm(call: Call) -> list[Node]:
 
 
 @rule(f"{DOMAIN}Attention")
-def attention(call: Call) -> Node:
+def attention(call: OnnxCall) -> Node:
     x, weights, bias, mask, past, score_bias = range(6)
     call.only_first_output()
     if call.has(past) or call.attrs.get("do_rotary"):
@@ -97,7 +97,7 @@ def attention(call: Call) -> Node:
 
 
 @rule(f"{DOMAIN}MultiHeadAttention")
-def multi_head_attention(call: Call) -> Node:
+def multi_head_attention(call: OnnxCall) -> Node:
     bias, mask, score_bias, past = range(3, 7)
     call.only_first_output()
     if call.has(past) or not all(call.has(i) and call.source(i).rank == 3 for i in range(3)):
@@ -110,7 +110,7 @@ def multi_head_attention(call: Call) -> Node:
     return _attend(call, operands, mask, score_bias)
 
 
-def _attend(call: Call, operands: list[Node], mask: int, score_bias: int) -> Node:
+def _attend(call: OnnxCall, operands: list[Node], mask: int, score_bias: int) -> Node:
     """Queries, keys and values are `[samples, tokens, heads * depth]`. The numbers are of inputs."""
     heads = call.attrs["num_heads"]
     queries, keys, values = (
@@ -142,7 +142,7 @@ def _visible(mask: Node, scores: Node) -> Node:
 
 
 @rule(f"{DOMAIN}FusedMatMul")
-def fused_matmul(call: Call) -> Node:
+def fused_matmul(call: OnnxCall) -> Node:
     if call.attrs.get("transBatchA") or call.attrs.get("transBatchB"):
         raise Declined
     x, y = (

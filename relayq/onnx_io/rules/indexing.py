@@ -2,16 +2,16 @@
 
 import math
 
-from relayq.errors import Declined
 from relayq.graph import Node, compose, integers, rearrange
 from relayq.graph import build as b
-from relayq.onnx_io.call import Call, rule
+from relayq.graph.rules import Declined
+from relayq.onnx_io.call import OnnxCall, rule
 
 SCATTER_KINDS = {"none": "replace", "add": "sum", "mul": "product", "max": "max", "min": "min"}
 
 
 @rule("Gather")
-def gather(call: Call) -> Node:
+def gather(call: OnnxCall) -> Node:
     x, indices = call.tensor(0), call.tensor(1)
     axis = call.attrs["axis"] % x.rank
     if indices.is_const:
@@ -24,7 +24,7 @@ def gather(call: Call) -> Node:
 
 
 @rule("GatherElements")
-def gather_elements(call: Call) -> Node:
+def gather_elements(call: OnnxCall) -> Node:
     x = call.tensor(0)
     return b.gather(
         b.reshape(x, (-1,)), integers.element_places(x.shape, call.tensor(1), call.attrs["axis"] % x.rank)
@@ -32,7 +32,7 @@ def gather_elements(call: Call) -> Node:
 
 
 @rule("GatherND")
-def gather_slices(call: Call) -> Node:
+def gather_slices(call: OnnxCall) -> Node:
     x, coordinates, batch_rank = call.tensor(0), call.tensor(1), call.attrs.get("batch_dims", 0)
     end = batch_rank + coordinates.shape[-1]
     batch, extents = x.shape[:batch_rank], x.shape[batch_rank:end]
@@ -43,7 +43,7 @@ def gather_slices(call: Call) -> Node:
     return b.gather(b.reshape(x, (-1, *x.shape[end:])), rows)
 
 
-def _scatter(call: Call, x: Node, indices: Node, updates: Node) -> Node:
+def _scatter(call: OnnxCall, x: Node, indices: Node, updates: Node) -> Node:
     kind = SCATTER_KINDS.get(call.attrs.get("reduction", "none"))
     if kind is None or (kind != "replace" and call.source(0).dtype == "bool"):
         raise Declined
@@ -51,7 +51,7 @@ def _scatter(call: Call, x: Node, indices: Node, updates: Node) -> Node:
 
 
 @rule("ScatterElements", "Scatter")
-def scatter_elements(call: Call) -> Node:
+def scatter_elements(call: OnnxCall) -> Node:
     x, indices, updates = map(call.tensor, range(3))
     axis = call.attrs["axis"] % x.rank
     before, after = x.shape[:axis], x.shape[axis + 1 :]
@@ -62,7 +62,7 @@ def scatter_elements(call: Call) -> Node:
 
 
 @rule("ScatterND")
-def scatter_slices(call: Call) -> Node:
+def scatter_slices(call: OnnxCall) -> Node:
     x, coordinates, updates = map(call.tensor, range(3))
     depth = coordinates.shape[-1]
     rows, shape = integers.flat_index(coordinates, x.shape[:depth]), (1, -1, math.prod(x.shape[depth:]))

@@ -5,26 +5,26 @@ import re
 from collections.abc import Sequence
 from dataclasses import replace
 
-from relayq.errors import Declined
 from relayq.graph import Node, Window, compose
 from relayq.graph import build as b
-from relayq.onnx_io.call import Call, rule
+from relayq.graph.rules import Declined
+from relayq.onnx_io.call import OnnxCall, rule
 
 
-def _window(call: Call, size: Sequence[int]) -> Window:
+def _window(call: OnnxCall, size: Sequence[int]) -> Window:
     pads = call.attrs.get("pads") if call.attrs["auto_pad"] in ("NOTSET", "") else None
     padding = pads and list(zip(pads[: len(size)], pads[len(size) :], strict=True))
     return Window.of(size, call.attrs.get("strides"), call.attrs.get("dilations"), padding)
 
 
-def _shared_out(call: Call, window: Window, totals: Sequence[int]) -> Window:
+def _shared_out(call: OnnxCall, window: Window, totals: Sequence[int]) -> Window:
     """Split each axis' total padding between its ends. SAME_UPPER puts the odd one last, all else first."""
     halves = [(total // 2, total - total // 2) for total in totals]
     upper = call.attrs["auto_pad"] == "SAME_UPPER"
     return replace(window, padding=tuple((low, high) if upper else (high, low) for low, high in halves))
 
 
-def sliding_window(call: Call, size: Sequence[int], x: Node) -> Window:
+def sliding_window(call: OnnxCall, size: Sequence[int], x: Node) -> Window:
     window = _window(call, size)
     if call.attrs["auto_pad"].startswith("SAME"):
         axes = zip(x.shape[2:], window.strides, window.span, strict=True)
@@ -32,13 +32,13 @@ def sliding_window(call: Call, size: Sequence[int], x: Node) -> Window:
     return window
 
 
-def _biased(call: Call, y: Node) -> Node:
+def _biased(call: OnnxCall, y: Node) -> Node:
     assert min(y.shape) > 0, "the input is smaller than the window"
     return compose.channels_first(b.add(y, call.real(2)) if call.has(2) else y)
 
 
 @rule("Conv")
-def conv(call: Call) -> Node:
+def conv(call: OnnxCall) -> Node:
     x, weights = call.real(0), call.real(1)
     window = sliding_window(call, weights.shape[2:], x)
     info = call.info(f"conv{x.rank - 2}d", weights)
@@ -47,7 +47,7 @@ def conv(call: Call) -> Node:
 
 
 @rule("ConvTranspose")
-def conv_transpose(call: Call) -> Node:
+def conv_transpose(call: OnnxCall) -> Node:
     x, weights = call.real(0), call.real(1)
     rank = x.rank - 2
     window, extra = _window(call, weights.shape[2:]), call.attrs.get("output_padding", [0] * rank)
@@ -62,7 +62,7 @@ def conv_transpose(call: Call) -> Node:
     return _biased(call, compose.conv_transpose(x, weights, window, call.attrs["group"], extra, info))
 
 
-def layer_product(call: Call, x: Node, y: Node) -> Node:
+def layer_product(call: OnnxCall, x: Node, y: Node) -> Node:
     """A product with one matrix of weights is a dense layer; any other is a matmul."""
     position = 0 if compose.is_weights(x) and not compose.is_weights(y) else 1
     weights = (x, y)[position]
@@ -71,12 +71,12 @@ def layer_product(call: Call, x: Node, y: Node) -> Node:
 
 
 @rule("MatMul")
-def matmul(call: Call) -> Node:
+def matmul(call: OnnxCall) -> Node:
     return layer_product(call, call.real(0), call.real(1))
 
 
 @rule("Gemm")
-def gemm(call: Call) -> Node:
+def gemm(call: OnnxCall) -> Node:
     def scaled(x: Node, factor: str) -> Node:
         return x if call.attrs[factor] == 1 else b.mul(x, call.attrs[factor])
 
@@ -88,7 +88,7 @@ def gemm(call: Call) -> Node:
 
 
 @rule("Einsum")
-def einsum(call: Call) -> Node:
+def einsum(call: OnnxCall) -> Node:
     """Two operands, with an explicit result and each summed index in both: a matmul between transposes."""
     match = re.fullmatch(r"(\w+),(\w+)->(\w+)", call.attrs["equation"].replace(" ", ""))
     if not match or any(len(set(term)) < len(term) for term in match.groups()):
@@ -115,7 +115,7 @@ def einsum(call: Call) -> Node:
 
 
 @rule("MaxPool", "AveragePool")
-def pool(call: Call) -> Node:
+def pool(call: OnnxCall) -> Node:
     call.only_first_output()
     x = call.tensor(0) if call.source(0).dtype in b.INT8_TYPES else call.real(0)
     window, ceil = sliding_window(call, call.attrs["kernel_shape"], x), bool(call.attrs.get("ceil_mode"))
@@ -130,7 +130,7 @@ def pool(call: Call) -> Node:
 
 
 @rule("LpPool")
-def lp_pool(call: Call) -> Node:
+def lp_pool(call: OnnxCall) -> Node:
     x, p = compose.channels_last(call.real(0)), call.attrs["p"]
     window = sliding_window(call, call.attrs["kernel_shape"], call.source(0))
     window = compose.ceil_mode(window, x.shape[1:-1]) if call.attrs.get("ceil_mode") else window
@@ -142,7 +142,7 @@ def lp_pool(call: Call) -> Node:
 
 
 @rule("GlobalAveragePool", "GlobalMaxPool")
-def global_pool(call: Call) -> Node:
+def global_pool(call: OnnxCall) -> Node:
     x = compose.channels_last(call.real(0))
     axes = range(1, x.rank - 1)
     y = b.reduce("max", x, axes) if call.op == "GlobalMaxPool" else compose.mean(x, axes)

@@ -5,11 +5,11 @@ from collections.abc import Callable
 import numpy as np
 from onnx import helper
 
-from relayq.errors import Declined
 from relayq.graph import Node, integers
 from relayq.graph import build as b
 from relayq.graph.build import Value
-from relayq.onnx_io.call import INTEGERS, WIDENED, Call, element_type, narrowed, rule
+from relayq.graph.rules import Declined
+from relayq.onnx_io.call import INTEGERS, WIDENED, OnnxCall, element_type, narrowed, rule
 
 
 def _select(condition: Node, positive: Value = 1.0, otherwise: Value = 0.0) -> Node:
@@ -39,12 +39,12 @@ COMPARISONS: dict[str, Callable[[Node, Node], Node]] = {
 
 
 @rule(*CONNECTIVES, result="bool")
-def connective(call: Call) -> Node:
+def connective(call: OnnxCall) -> Node:
     return CONNECTIVES[call.op](*map(call.real, range(len(call.sources))))
 
 
 @rule(*COMPARISONS, result="bool")
-def comparison(call: Call) -> Node:
+def comparison(call: OnnxCall) -> Node:
     x, y = call.tensor(0), call.tensor(1)
     if x.dtype in INTEGERS:
         x, y = integers.compare(x, y), b.const(0, "float32")
@@ -52,19 +52,19 @@ def comparison(call: Call) -> Node:
 
 
 @rule("IsInf", result="bool")
-def is_infinite(call: Call) -> Node:
+def is_infinite(call: OnnxCall) -> Node:
     x, largest = call.real(0), np.finfo("float32").max
     above = _select(b.sub(x, largest), call.attrs["detect_positive"])
     return _select(b.sub(-largest, x), call.attrs["detect_negative"], above)
 
 
 @rule("Where", result=1)
-def where(call: Call) -> Node:
+def where(call: OnnxCall) -> Node:
     return b.select(call.real(0), call.tensor(1), call.tensor(2))
 
 
 @rule("Cast", "CastLike", result=None)
-def cast(call: Call) -> Node:
+def cast(call: OnnxCall) -> Node:
     like = call.op == "CastLike"
     dtype = call.source(1).dtype if like else helper.tensor_dtype_to_np_dtype(call.attrs["to"]).name
     if call.source(0).dtype == dtype:

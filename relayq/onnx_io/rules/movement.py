@@ -5,15 +5,15 @@ import math
 
 import numpy as np
 
-from relayq.errors import Declined
 from relayq.graph import Node, compose, rearrange
 from relayq.graph import build as b
 from relayq.graph.resize import COORDINATES, resize
-from relayq.onnx_io.call import Call, rule
+from relayq.graph.rules import Declined
+from relayq.onnx_io.call import OnnxCall, rule
 
 
 @rule("Identity", "Dropout", result=None)
-def identity(call: Call) -> Node:
+def identity(call: OnnxCall) -> Node:
     call.only_first_output()
     if any(call.ints(2)):  # Dropout's training mode
         raise Declined
@@ -21,58 +21,58 @@ def identity(call: Call) -> Node:
 
 
 @rule("Shape", result=None, always=True)
-def shape_of(call: Call) -> Node:
+def shape_of(call: OnnxCall) -> Node:
     return b.const(call.source(0).shape[call.attrs.get("start") : call.attrs.get("end")], "int64")
 
 
 @rule("Size", result=None)
-def size_of(call: Call) -> Node:
+def size_of(call: OnnxCall) -> Node:
     return b.const(call.source(0).size, "int64")
 
 
 @rule("Reshape")
-def reshape(call: Call) -> Node:
+def reshape(call: OnnxCall) -> Node:
     x = call.tensor(0)
     return b.reshape(x, [n or x.shape[axis] for axis, n in enumerate(call.ints(1, "shape"))])
 
 
 @rule("Flatten")
-def flatten(call: Call) -> Node:
+def flatten(call: OnnxCall) -> Node:
     x = call.tensor(0)
     return b.reshape(x, (math.prod(x.shape[: call.attrs["axis"]]), -1))
 
 
 @rule("Squeeze")
-def squeeze(call: Call) -> Node:
+def squeeze(call: OnnxCall) -> Node:
     x = call.tensor(0)
     axes = tuple(call.ints(1, "axes"))
     return b.reshape(x, np.squeeze(np.broadcast_to(0, x.shape), axes or None).shape)
 
 
 @rule("Unsqueeze")
-def unsqueeze(call: Call) -> Node:
+def unsqueeze(call: OnnxCall) -> Node:
     x = call.tensor(0)
     return b.reshape(x, np.expand_dims(np.broadcast_to(0, x.shape), call.ints(1, "axes")).shape)
 
 
 @rule("Transpose")
-def transpose(call: Call) -> Node:
+def transpose(call: OnnxCall) -> Node:
     x = call.tensor(0)
     return b.transpose(x, call.attrs.get("perm", range(x.rank)[::-1]))
 
 
 @rule("Expand")
-def expand(call: Call) -> Node:
+def expand(call: OnnxCall) -> Node:
     return b.broadcast(call.tensor(0), call.ints(1))
 
 
 @rule("Tile")
-def tile(call: Call) -> Node:
+def tile(call: OnnxCall) -> Node:
     return rearrange.tile(call.tensor(0), call.ints(1))
 
 
 @rule("Concat")
-def concat(call: Call) -> Node:
+def concat(call: OnnxCall) -> Node:
     pieces = [call.tensor(i) for i in range(len(call.sources)) if call.source(i).size]
     axis = call.attrs.get("axis", 1) % pieces[0].rank
     others = {piece.shape[:axis] + piece.shape[axis + 1 :] for piece in pieces}
@@ -81,7 +81,7 @@ def concat(call: Call) -> Node:
 
 
 @rule("Split")
-def split(call: Call) -> list[Node]:
+def split(call: OnnxCall) -> list[Node]:
     x, axis = call.tensor(0), call.attrs.get("axis", 0)
     parts = len(call.wanted)
     lengths = call.ints(1, "split") or [math.ceil(x.shape[axis] / parts)] * parts
@@ -90,7 +90,7 @@ def split(call: Call) -> list[Node]:
 
 
 @rule("Slice")
-def strided_slice(call: Call) -> Node:
+def strided_slice(call: OnnxCall) -> Node:
     x, starts, ends = call.tensor(0), call.ints(1, "starts"), call.ints(2, "ends")
     axes, steps = call.ints(3, "axes") or range(len(starts)), call.ints(4) or [1] * len(starts)
     slices = [slice(None)] * x.rank
@@ -100,7 +100,7 @@ def strided_slice(call: Call) -> Node:
 
 
 @rule("Pad")
-def pad(call: Call) -> Node:
+def pad(call: OnnxCall) -> Node:
     x, amounts = call.tensor(0), call.ints(1, "pads")
     axes = call.ints(3) or range(x.rank)
     sides = np.zeros((x.rank, 2), "int64")
@@ -110,14 +110,14 @@ def pad(call: Call) -> Node:
 
 
 @rule("DepthToSpace", "SpaceToDepth")
-def move_blocks(call: Call) -> Node:
+def move_blocks(call: OnnxCall) -> Node:
     move = rearrange.depth_to_space if call.op == "DepthToSpace" else rearrange.space_to_depth
     x = compose.channels_last(call.tensor(0))
     return compose.channels_first(move(x, call.attrs["blocksize"], call.attrs.get("mode", "DCR")))
 
 
 @rule("Resize", "Upsample")
-def resample(call: Call) -> Node:
+def resample(call: OnnxCall) -> Node:
     attrs, modern = call.attrs, call.op == "Resize" and call.opset >= 11
     method = attrs["mode"].removeprefix("bi")
     coordinates = attrs.get("coordinate_transformation_mode", "asymmetric")
@@ -140,7 +140,7 @@ def resample(call: Call) -> Node:
     return compose.channels_first(x) if spatial else x
 
 
-def _resize_factors(call: Call, x: Node, modern: bool) -> tuple[dict[int, float], dict[int, int]]:
+def _resize_factors(call: OnnxCall, x: Node, modern: bool) -> tuple[dict[int, float], dict[int, int]]:
     """The scale and the new extent of each axis, of which the node gives one or the other."""
     axes = [axis % x.rank for axis in call.attrs.get("axes", range(x.rank))]
     old = np.array([x.shape[axis] for axis in axes], "float32")

@@ -6,18 +6,18 @@ from dataclasses import replace
 import numpy as np
 from onnx import TensorProto, helper
 
-from relayq.errors import Declined
 from relayq.graph import LayerInfo, Node, compose
 from relayq.graph import build as b
 from relayq.graph.ops import value_of
 from relayq.graph.resize import pick
-from relayq.onnx_io.call import INTEGERS, Call, Convert, narrowed, rule
+from relayq.graph.rules import Declined
+from relayq.onnx_io.call import INTEGERS, Convert, OnnxCall, narrowed, rule
 from relayq.onnx_io.rules.layers import conv, gemm, matmul, sliding_window
 
 SUB_BYTE = ("int4", "uint4", "int2", "uint2")
 
 
-def _parameter(call: Call, position: int, x: Node) -> Node:
+def _parameter(call: OnnxCall, position: int, x: Node) -> Node:
     """The scale or zero point in float32, shaped to broadcast against `x`."""
     if not call.has(position):
         return b.const(0.0, "float32")
@@ -34,7 +34,7 @@ def _parameter(call: Call, position: int, x: Node) -> Node:
 
 
 @rule("QuantizeLinear", "com.microsoft.QuantizeLinear", result=None)
-def quantize(call: Call) -> Node:
+def quantize(call: OnnxCall) -> Node:
     declared = helper.tensor_dtype_to_np_dtype(call.attrs.get("output_dtype") or TensorProto.UINT8).name
     x, dtype = call.real(0), call.source(2).dtype if call.has(2) else declared
     scale, zero = _parameter(call, 1, x), _parameter(call, 2, x)
@@ -49,7 +49,7 @@ def quantize(call: Call) -> Node:
 
 
 @rule("DequantizeLinear", "com.microsoft.DequantizeLinear", result=None, always=True)
-def dequantize(call: Call) -> Node:
+def dequantize(call: OnnxCall) -> Node:
     codes = call.source(0)
     if codes.is_const and codes.dtype in SUB_BYTE:
         codes = b.const(codes.value, "int8", codes.name)
@@ -64,7 +64,7 @@ def dequantize(call: Call) -> Node:
     return narrowed(y, helper.tensor_dtype_to_np_dtype(declared).name if declared else call.source(1).dtype)
 
 
-def _dequantized(call: Call, position: int, axis: int = 0) -> Node:
+def _dequantized(call: OnnxCall, position: int, axis: int = 0) -> Node:
     """8-bit codes with their scale and zero point after them."""
     codes, along = call.tensor(position), replace(call, attrs={"axis": axis})
     if codes.dtype not in b.INT8_TYPES:
@@ -72,14 +72,14 @@ def _dequantized(call: Call, position: int, axis: int = 0) -> Node:
     return b.dequantize(codes, _parameter(along, position + 1, codes), _parameter(along, position + 2, codes))
 
 
-def _quantized(call: Call, y: Node, scale_at: int, like: Node) -> Node:
+def _quantized(call: OnnxCall, y: Node, scale_at: int, like: Node) -> Node:
     """With no zero point after the scale, the codes have the type of those that `like` dequantizes."""
     dtype = call.source(scale_at + 1).dtype if call.has(scale_at + 1) else like.inputs[0].dtype
     codes = b.quantize(y, _parameter(call, scale_at, y), _parameter(call, scale_at + 1, y), dtype)
     return codes.with_attrs(imported=True)
 
 
-def _bias(call: Call, position: int, x: Node, weights: Node) -> Node | None:
+def _bias(call: OnnxCall, position: int, x: Node, weights: Node) -> Node | None:
     """It is in int32, on the scale of the sums."""
     if not call.has(position):
         return None
@@ -87,14 +87,14 @@ def _bias(call: Call, position: int, x: Node, weights: Node) -> Node | None:
     return b.mul(b.cast(call.tensor(position), "float32"), scale)
 
 
-def _layer(convert: Convert, call: Call, *sources: Node | None) -> Node:
+def _layer(convert: Convert, call: OnnxCall, *sources: Node | None) -> Node:
     """The float layer on dequantized operands, which `realize` makes an integer one again."""
     y = convert(replace(call, sources=sources))
     assert isinstance(y, Node)
     return y
 
 
-def _integer_zero(call: Call, position: int, axis: int, rank: int) -> Node:
+def _integer_zero(call: OnnxCall, position: int, axis: int, rank: int) -> Node:
     """A zero point in int32. A vector of them runs along `axis`."""
     zero = b.cast(call.tensor(position), "int32") if call.has(position) else b.const(0, "int32")
     if zero.size == 1:
@@ -122,7 +122,7 @@ def _centred(sums: Node, zero: Node, totals: Node) -> Node:
 
 
 @rule("MatMulInteger", result=None)
-def integer_matmul(call: Call) -> Node:
+def integer_matmul(call: OnnxCall) -> Node:
     x = call.tensor(0)
     weights, weight_zero = _signed(call.tensor(1), _integer_zero(call, 3, -1, 1))
     if min(x.rank, weights.rank) < 2:
@@ -138,7 +138,7 @@ def integer_matmul(call: Call) -> Node:
 
 
 @rule("ConvInteger", result=None)
-def integer_conv(call: Call) -> Node:
+def integer_conv(call: OnnxCall) -> Node:
     x, groups = compose.channels_last(call.tensor(0)), call.attrs["group"]
     weights, weight_zero = _signed(compose.channels_last(call.tensor(1)), _integer_zero(call, 3, -1, 1))
     zero, window = _integer_zero(call, 2, -1, 1), sliding_window(call, weights.shape[1:-1], call.source(0))
@@ -153,19 +153,19 @@ def integer_conv(call: Call) -> Node:
     return compose.channels_first(_centred(sums, weight_zero, convolved(summing)))
 
 
-def _integer_info(call: Call, op: str) -> LayerInfo:
+def _integer_info(call: OnnxCall, op: str) -> LayerInfo:
     return replace(call.info(op, call.source(1)), precision="int8")
 
 
 @rule("QLinearConv", "QLinearMatMul", result=None)
-def linear_layer(call: Call) -> Node:
+def linear_layer(call: OnnxCall) -> Node:
     convert, filter_axis = (conv, 0) if call.op == "QLinearConv" else (matmul, -1)
     x, weights = _dequantized(call, 0, -2), _dequantized(call, 3, filter_axis)
     return _quantized(call, _layer(convert, call, x, weights, _bias(call, 8, x, weights)), 6, x)
 
 
 @rule("com.microsoft.QGemm", result=None)
-def linear_gemm(call: Call) -> Node:
+def linear_gemm(call: OnnxCall) -> Node:
     """`alpha` scales the bias too. With no scale for it, the result is float."""
     attrs = {"alpha": 1.0, "transA": 0, "transB": 0, **call.attrs}
     x, weights = _dequantized(call, 0), _dequantized(call, 3, 0 if attrs["transB"] else 1)
@@ -187,7 +187,7 @@ LINEAR_OPS = {
 
 
 @rule(*(f"com.microsoft.QLinear{op}" for op in LINEAR_OPS), result=None)
-def linear_op(call: Call) -> Node:
+def linear_op(call: OnnxCall) -> Node:
     op = call.op.removeprefix("QLinear")
     if call.attrs.get("channels_last"):
         raise Declined
@@ -197,6 +197,6 @@ def linear_op(call: Call) -> Node:
 
 
 @rule("com.microsoft.QLinearConcat", result=None)
-def linear_concat(call: Call) -> Node:
+def linear_concat(call: OnnxCall) -> Node:
     pieces = [_dequantized(call, position) for position in range(2, len(call.sources), 3)]
     return _quantized(call, b.concat(pieces, call.attrs["axis"]), 0, pieces[0])

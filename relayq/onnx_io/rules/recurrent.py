@@ -4,11 +4,11 @@ from dataclasses import replace
 
 import numpy as np
 
-from relayq.errors import Declined
 from relayq.graph import Node, compose
 from relayq.graph import build as b
 from relayq.graph.recurrent import ACTIVATIONS, Cell, Operands, scan
-from relayq.onnx_io.call import Call, rule
+from relayq.graph.rules import Declined
+from relayq.onnx_io.call import OnnxCall, rule
 
 X, W, R, BIAS, LENGTHS, INITIAL_H, INITIAL_C, PEEPHOLES = range(8)
 
@@ -17,7 +17,7 @@ DEFAULT_PARAMETERS = {"leakyrelu": (0.01,), "hardsigmoid": (0.2, 0.5)}
 
 
 @rule(*DEFAULT_ACTIVATIONS)
-def recurrent(call: Call) -> list[Node]:
+def recurrent(call: OnnxCall) -> list[Node]:
     batch_first = call.attrs.get("layout", 0)
 
     def time_major(position: int) -> Node:
@@ -71,7 +71,7 @@ def _row(x: Node, index: int) -> Node:
     return b.slice_axis(x, 0, index, index + 1)
 
 
-def _biases(call: Call, both: Node, width: int) -> tuple[Node, Node]:
+def _biases(call: OnnxCall, both: Node, width: int) -> tuple[Node, Node]:
     """What can be added before the steps, and the last gate's recurrent bias, which in a GRU cannot."""
     rows = both.shape[1] // 2
     given, recurrent = b.slice_axis(both, 1, 0, rows), b.slice_axis(both, 1, rows, None)
@@ -81,7 +81,7 @@ def _biases(call: Call, both: Node, width: int) -> tuple[Node, Node]:
     return b.add(given, recurrent), last
 
 
-def _active_steps(call: Call, steps: int, samples: int) -> Node:
+def _active_steps(call: OnnxCall, steps: int, samples: int) -> Node:
     """1 at the steps within each sample's length, and 0 after them."""
     if not call.has(LENGTHS):
         return b.const(np.ones((steps, samples, 1), "float32"))
@@ -89,7 +89,7 @@ def _active_steps(call: Call, steps: int, samples: int) -> Node:
     return compose.clip(b.sub(lengths, np.arange(steps).reshape(-1, 1, 1)), 0.0, 1.0)
 
 
-def _cells(call: Call, directions: int) -> list[Cell]:
+def _cells(call: OnnxCall, directions: int) -> list[Cell]:
     """Activations that take parameters consume them from two lists, in order."""
     attrs, defaults = call.attrs, DEFAULT_ACTIVATIONS[call.op]
     given = [iter(attrs.get(name, ())) for name in ("activation_alpha", "activation_beta")]

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from relayq.graph import Node
 from relayq.graph import build as b
-from relayq.onnx_io.call import Call, rule
+from relayq.onnx_io.call import OnnxCall, rule
 
 
 def _sequence(tensors: Iterable[Node]) -> Node:
@@ -13,12 +13,12 @@ def _sequence(tensors: Iterable[Node]) -> Node:
 
 
 @rule("SequenceConstruct", "SequenceEmpty", result=None, always=True)
-def construct(call: Call) -> Node:
+def construct(call: OnnxCall) -> Node:
     return _sequence(map(call.source, range(len(call.sources))))
 
 
 @rule("SequenceInsert", result=None)
-def insert(call: Call) -> Node:
+def insert(call: OnnxCall) -> Node:
     tensors = list(call.source(0).inputs)
     (position,) = call.ints(2) or [len(tensors)]
     tensors.insert(position, call.source(1))
@@ -26,17 +26,17 @@ def insert(call: Call) -> Node:
 
 
 @rule("SequenceAt", result=None)
-def pick(call: Call) -> Node:
+def pick(call: OnnxCall) -> Node:
     return call.source(0).inputs[call.ints(1)[0]]
 
 
 @rule("SequenceLength", result=None)
-def length(call: Call) -> Node:
+def length(call: OnnxCall) -> Node:
     return b.const(len(call.source(0).inputs), "int64")
 
 
 @rule("SplitToSequence", result=None, always=True)
-def split(call: Call) -> Node:
+def split(call: OnnxCall) -> Node:
     x, axis, given = call.source(0), call.attrs["axis"], call.constant(1)
     extent, lengths = x.shape[axis], call.ints(1) or [1]
     if given is None or not given.ndim:
@@ -53,7 +53,7 @@ def split(call: Call) -> Node:
 
 
 @rule("ConcatFromSequence", result=None)
-def join(call: Call) -> Node:
+def join(call: OnnxCall) -> Node:
     tensors, axis = call.source(0).inputs, call.attrs["axis"]
     if call.attrs["new_axis"]:
         shape = list(tensors[0].shape)

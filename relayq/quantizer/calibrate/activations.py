@@ -12,7 +12,7 @@ from relayq.graph.node import Graph, Node
 from relayq.graph.ops import evaluate
 from relayq.numerics.channel_ranges import pixels_per_row
 from relayq.numerics.scheme import SMALLEST_SCALE, Grid, Range, Scheme
-from relayq.quantizer.calibrate.network import Layer
+from relayq.quantizer.calibrate.network import QuantizedLayer
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,7 +49,7 @@ class Dynamic:
     scheme: Scheme
 
     @staticmethod
-    def of(layer: Layer, operand: int) -> Dynamic:
+    def of(layer: QuantizedLayer, operand: int) -> Dynamic:
         """The finest ranges that are still the same for all the terms of each of the layer's sums."""
         x, window = layer.node.inputs[operand], layer.node.attrs["window"]
         pixels, channels = tuple(range(1, x.rank - 1)), (x.rank - 1,)
@@ -81,7 +81,7 @@ class Dynamic:
 Rounding = Static | Dynamic
 
 
-def scheme_of(layer: Layer, operand: int) -> Scheme:
+def scheme_of(layer: QuantizedLayer, operand: int) -> Scheme:
     """A second activation takes the weights' place in the dot product, so it is symmetric as they are."""
     return Scheme(layer.options.nbit_input, signed=operand == 1)
 

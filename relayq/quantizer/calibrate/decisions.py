@@ -8,8 +8,9 @@ from dataclasses import dataclass, field
 from relayq.graph import build as b
 from relayq.graph.node import Graph, Node
 from relayq.graph.recurrent import with_codes
+from relayq.graph.verify import Form, gives
 from relayq.quantizer.calibrate.activations import Rounding, Static
-from relayq.quantizer.calibrate.network import Layer, Network, Place
+from relayq.quantizer.calibrate.network import Network, Place, QuantizedLayer
 from relayq.quantizer.calibrate.weights import Weights
 
 
@@ -21,7 +22,7 @@ class Decisions:
     weights: dict[Place, Weights] = field(default_factory=dict)
     stored: dict[Place, Static] = field(default_factory=dict)
 
-    def data(self, layer: Layer) -> Rounding | None:
+    def data(self, layer: QuantizedLayer) -> Rounding | None:
         return self.operands[layer.place][0] if layer.operands else None
 
 
@@ -38,6 +39,7 @@ class Simulation:
         self._sources: dict[Place, Node] = {}
         self._rounded: dict[tuple[Place, Rounding], Node] = {}
 
+    @gives(Form.SIMULATED)
     def graph(self) -> Graph:
         return self.network.graph.rewrite(self._rewrite)
 
@@ -86,7 +88,7 @@ class Simulation:
             self._rounded[place, rounding] = self.round(self._sources[place], rounding)
         return self._rounded[place, rounding]
 
-    def _layer(self, layer: Layer, node: Node) -> Node:
+    def _layer(self, layer: QuantizedLayer, node: Node) -> Node:
         weights = self.decisions.weights.get(layer.place)
         if node.op == "scan":
             assert weights

@@ -10,11 +10,12 @@ import numpy as np
 from relayq.numerics import ErrorMeter, InputMoments, Range
 from relayq.quantizer.calibrate.activations import Static
 from relayq.quantizer.calibrate.decisions import Decisions
-from relayq.quantizer.calibrate.excerpts import Excerpts
-from relayq.quantizer.calibrate.network import Layer, Network, Place
+from relayq.quantizer.calibrate.input_rows import InputRows
+from relayq.quantizer.calibrate.network import Network, Place, QuantizedLayer
 from relayq.quantizer.calibrate.probe import Probe
-from relayq.quantizer.calibrate.samples import Sample, Samples
+from relayq.quantizer.calibrate.samples import Samples
 from relayq.quantizer.calibrate.weights import Weights, as_matrices, nearest, with_feedback, without_data
+from relayq.quantizer.runner import Sample
 from relayq.quantizer.workers import for_each, progress
 
 
@@ -26,14 +27,14 @@ class LayerFit:
     alone: ErrorMeter
 
 
-class SecondLook:
+class FloatRun:
     """The float network on a few samples, once the ranges are known: its outputs and its layers' rows."""
 
     def __init__(
         self, network: Network, decisions: Decisions, probe: Probe, samples: Sequence[Sample]
     ) -> None:
-        self.exact = Excerpts(network, samples)
-        self.rounded = Excerpts(
+        self.exact = InputRows(network, samples)
+        self.rounded = InputRows(
             network, samples, lambda layer, i, x: decisions.operands[layer.place][i].snap(x)
         )
         self.values: dict[Place, list[np.ndarray]] = {place: [] for place in network.tensors}
@@ -49,19 +50,19 @@ class SecondLook:
 
 def fit_layers(
     network: Network, decisions: Decisions, moments: dict[Place, InputMoments], probe: Probe, samples: Samples
-) -> tuple[dict[Place, LayerFit], SecondLook]:
+) -> tuple[dict[Place, LayerFit], FloatRun]:
     """Add the weights to `decisions`. The moments are used up, to free their memory."""
 
-    def look() -> tuple[SecondLook, SecondLook]:
-        seen = SecondLook(network, decisions, probe, samples.revisited)
-        return seen, SecondLook(network, decisions, probe, samples.held_back) if samples.held_back else seen
+    def look() -> tuple[FloatRun, FloatRun]:
+        seen = FloatRun(network, decisions, probe, samples.revisited)
+        return seen, FloatRun(network, decisions, probe, samples.held_back) if samples.held_back else seen
 
     seen, unseen = look()
     if any(layer.options.learn_clipping for layer in network.layers):
         _learn_clipping(network, decisions, seen.exact, unseen.exact)
         seen, unseen = look()
 
-    def fit(layer: Layer) -> tuple[Weights | None, LayerFit]:
+    def fit(layer: QuantizedLayer) -> tuple[Weights | None, LayerFit]:
         if layer.has_filters:
             return _fit(layer, decisions, moments.pop(layer.place), seen, unseen)
         weights = None if layer.weights is None else without_data(layer, None)
@@ -73,7 +74,7 @@ def fit_layers(
 
 
 def _fit(
-    layer: Layer, decisions: Decisions, moments: InputMoments, seen: SecondLook, unseen: SecondLook
+    layer: QuantizedLayer, decisions: Decisions, moments: InputMoments, seen: FloatRun, unseen: FloatRun
 ) -> tuple[Weights, LayerFit]:
     assert layer.weights is not None
     exact = as_matrices(layer, layer.weights)
@@ -105,7 +106,7 @@ def _trusted_mean(rows: np.ndarray) -> np.ndarray:
     return rows.mean(axis=1, keepdims=True) * _trust(rows.shape[1])
 
 
-def _measure(layer: Layer, weights: Weights | None, unseen: SecondLook) -> LayerFit:
+def _measure(layer: QuantizedLayer, weights: Weights | None, unseen: FloatRun) -> LayerFit:
     """The error of a layer that has nothing to fit: a table, a recurrence, or a batched matmul."""
     exact, rounded = layer.weights, weights.values if weights else None
     if not layer.operands:
@@ -116,9 +117,9 @@ def _measure(layer: Layer, weights: Weights | None, unseen: SecondLook) -> Layer
     return LayerFit(reference, ErrorMeter().add(reference, unseen.rounded.product(layer, rounded)))
 
 
-def _learn_clipping(network: Network, decisions: Decisions, seen: Excerpts, unseen: Excerpts) -> None:
+def _learn_clipping(network: Network, decisions: Decisions, seen: InputRows, unseen: InputRows) -> None:
     """Refine each shared range against the output error of all the layers that read it."""
-    readers: dict[Static, list[Layer]] = {}
+    readers: dict[Static, list[QuantizedLayer]] = {}
     for layer in network.layers:
         data = decisions.data(layer)
         if layer.has_filters and isinstance(data, Static):
@@ -130,22 +131,22 @@ def _learn_clipping(network: Network, decisions: Decisions, seen: Excerpts, unse
                 decisions.operands.update({layer.place: (learned,) for layer in layers})
 
 
-def _descend(rounding: Static, layers: list[Layer], excerpts: Excerpts) -> Static:
+def _descend(rounding: Static, layers: list[QuantizedLayer], input_rows: InputRows) -> Static:
     """A pattern search on the two bounds. Rounding error is a staircase, with no gradient to follow."""
-    error = _output_error(rounding, layers, excerpts)
+    error = _output_error(rounding, layers, input_rows)
     for step in (2, 2, 2**0.5, 2**0.25, 2**0.125, 2**0.0625):
         for low, high in ((1, 1 / step), (1 / step, 1), (1, step), (step, 1)):
             trial = Static(Range(rounding.bounds.low * low, rounding.bounds.high * high), rounding.scheme)
-            if (trial_error := _output_error(trial, layers, excerpts)) < error:
+            if (trial_error := _output_error(trial, layers, input_rows)) < error:
                 rounding, error = trial, trial_error
     return rounding
 
 
-def _output_error(rounding: Static, layers: list[Layer], excerpts: Excerpts) -> float:
+def _output_error(rounding: Static, layers: list[QuantizedLayer], input_rows: InputRows) -> float:
     total = 0.0
     for layer in layers:
         assert layer.weights is not None
-        rows, taps = excerpts.rows(layer), layer.node.attrs["window"].taps
+        rows, taps = input_rows.rows(layer), layer.node.attrs["window"].taps
         shape = (layer.groups, 1, -1)
         bounds = (np.repeat(bound, taps).reshape(shape) if bound.ndim else bound for bound in rounding.bounds)
         error = rounding.scheme.grid(Range(*bounds)).snap(rows) - rows

@@ -20,11 +20,11 @@ from relayq.passes.marks import FOR_RUNTIMES
 from relayq.quantizer.calibrate.decisions import Decisions
 from relayq.quantizer.calibrate.fit import LayerFit
 from relayq.quantizer.calibrate.judging import Outputs, Verdict
-from relayq.quantizer.calibrate.network import Layer, Network, Place
+from relayq.quantizer.calibrate.network import Network, Place, QuantizedLayer
 from relayq.quantizer.calibrate.probe import Probes
-from relayq.quantizer.calibrate.samples import Sample
 from relayq.quantizer.calibrate.search import apportion, cheapest
-from relayq.quantizer.workers import in_parallel, progress
+from relayq.quantizer.runner import Sample, run_on
+from relayq.quantizer.workers import progress
 
 # With no budget from the user, an error up to TOLERATED is left alone. Otherwise the guard spends up to
 # FLOAT_SHARE of the multiply-adds to get it under GOAL, and whatever it takes to get it under LIMIT.
@@ -42,7 +42,7 @@ AGREEMENT = 1.25
 # How the layer table's reason starts for a layer that the guard kept in float.
 REASON = "guard"
 
-Model = Callable[..., Sequence[np.ndarray]]
+Compiled = Callable[..., Sequence[np.ndarray]]
 
 
 @dataclass
@@ -63,7 +63,7 @@ class Guard:
     def __post_init__(self) -> None:
         self._verdicts: dict[tuple[frozenset[int], bool], Verdict] = {}
         self._on_kernels = True
-        self.layers: dict[int, list[Layer]] = defaultdict(list)
+        self.layers: dict[int, list[QuantizedLayer]] = defaultdict(list)
         for layer in self.network.layers:
             self.layers[layer.order].append(layer)
         self._trials = iter(progress(itertools.count(), "Guarding"))
@@ -151,7 +151,7 @@ class Guard:
     def _float_score(self) -> float:
         return self._score(self.probes.exact)
 
-    def _score(self, model: Model) -> float:
+    def _score(self, model: Compiled) -> float:
         assert self.network.config.metric
         score = self.network.config.metric(_as_loaded(model, self.network.graph))
         if not isinstance(score, int | float | np.number) or not math.isfinite(score):
@@ -180,7 +180,7 @@ class Guard:
 
     @cached_property
     def _cost(self) -> dict[int, float]:
-        def moved(layer: Layer) -> int:
+        def moved(layer: QuantizedLayer) -> int:
             return layer.node.size + sum(x.size for x in layer.node.inputs)
 
         return {
@@ -193,27 +193,27 @@ class Guard:
         """The most noise for the least time first."""
         return sorted(self.layers, key=lambda order: -self._noise[order] / self._cost[order])
 
-    def _model(self, raised: Collection[int]) -> Model:
+    def _model(self, raised: Collection[int]) -> Compiled:
         network = self.network.with_float(dict.fromkeys(raised, "trial"))
         return (self.probes.shipping if self._on_kernels else self.probes.simulating)(network, self.decisions)
 
-    def _judged(self, model: Model, count: int) -> Verdict:
+    def _judged(self, model: Compiled, count: int) -> Verdict:
         next(self._trials)
         try:
-            outputs = list(in_parallel(lambda sample: model(*sample.arrays), self.samples[:count]))
+            outputs = list(run_on(self.samples[:count], model))
         except BadValue:
             return Verdict(WORST)
         return self.network.judge.verdict(self.reference[:count], outputs)
 
 
-def _has_default_numerics(layer: Layer) -> bool:
+def _has_default_numerics(layer: QuantizedLayer) -> bool:
     """A user who picks fewer bits or a calibrator has chosen its error too, unless they give a budget."""
     options = layer.options
     automatic = options.calibrate_mode in ("auto", "dynamic") and options.range_factor == 1
     return automatic and options.nbit_input == options.nbit_weight == 8
 
 
-def _as_loaded(compiled: Model, graph: Graph) -> Callable[..., Any]:
+def _as_loaded(compiled: Compiled, graph: Graph) -> Callable[..., Any]:
     """What the user's metric is given. It is called as a loaded module is."""
     inputs = graph.inputs
 

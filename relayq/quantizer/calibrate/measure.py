@@ -9,13 +9,13 @@ import numpy as np
 from relayq.numerics.error import sqnr_db
 from relayq.quantizer.calibrate.activations import Static
 from relayq.quantizer.calibrate.decisions import Decisions
-from relayq.quantizer.calibrate.excerpts import Excerpts
-from relayq.quantizer.calibrate.fit import LayerFit, SecondLook
-from relayq.quantizer.calibrate.network import Layer, Network, Place
+from relayq.quantizer.calibrate.fit import FloatRun, LayerFit
+from relayq.quantizer.calibrate.input_rows import InputRows
+from relayq.quantizer.calibrate.network import Network, Place, QuantizedLayer
 from relayq.quantizer.calibrate.probe import Probe
-from relayq.quantizer.calibrate.samples import Sample
 from relayq.quantizer.calibrate.statistics import Statistics
 from relayq.quantizer.findings import InputFindings, LayerFindings
+from relayq.quantizer.runner import Sample
 from relayq.quantizer.workers import progress
 
 BINS = 64
@@ -27,11 +27,11 @@ def accumulated_sqnr(
     """The SQNR that has accumulated at each of the network's layers."""
     decisions = probe.decisions
 
-    def view(layer: Layer, operand: int, x: np.ndarray) -> np.ndarray:
+    def as_multiplied(layer: QuantizedLayer, operand: int, x: np.ndarray) -> np.ndarray:
         return decisions.operands[layer.place][operand].snap(x) if layer.place in probe.layers else x
 
-    excerpts = Excerpts(network, samples, view)
-    for _ in progress(probe.run(samples, excerpts.watch), "Simulating", len(samples)):
+    input_rows = InputRows(network, samples, as_multiplied)
+    for _ in progress(probe.run(samples, input_rows.watch), "Simulating", len(samples)):
         pass
     accumulated = {}
     for layer in network.layers:
@@ -40,7 +40,7 @@ def accumulated_sqnr(
             accumulated[layer.place] = fit.alone.sqnr_db
             continue
         weights = decisions.weights.get(layer.place) if layer.place in probe.layers else None
-        output = excerpts.product(layer, weights.values if weights else layer.weights)
+        output = input_rows.product(layer, weights.values if weights else layer.weights)
         if weights and weights.correction is not None:
             output += weights.correction.reshape(layer.groups, 1, -1)
         accumulated[layer.place] = sqnr_db(fit.reference, output)
@@ -48,12 +48,12 @@ def accumulated_sqnr(
 
 
 def layer_findings(
-    layer: Layer,
+    layer: QuantizedLayer,
     decisions: Decisions,
     fit: LayerFit,
     accumulated: float,
     statistics: Statistics,
-    unseen: SecondLook,
+    unseen: FloatRun,
 ) -> LayerFindings:
     if layer.operands:
         tensor = statistics.tensors[layer.operands[0]]

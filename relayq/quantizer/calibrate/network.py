@@ -22,7 +22,7 @@ Place = int
 
 
 @dataclass(frozen=True, eq=False)
-class Layer:
+class QuantizedLayer:
     """A conv, embedding or recurrence to quantize. `operands` are the marked tensors that it multiplies."""
 
     place: Place
@@ -53,11 +53,11 @@ class Layer:
 
 
 @dataclass(frozen=True, eq=False)
-class Tensor:
+class MarkedTensor:
     """A marked tensor. `readers` multiply it, and `producer` is the latest layer on the way to it."""
 
     node: Node
-    readers: list[Layer]
+    readers: list[QuantizedLayer]
     producer: LayerInfo | None
     has_other_readers: bool
     required: bool
@@ -67,8 +67,8 @@ class Network:
     def __init__(self, graph: Graph, config: QConfig) -> None:
         self.graph, self.config = graph, config
         self.places: dict[Node, Place] = {}
-        self.layers: list[Layer] = []
-        self.tensors: dict[Place, Tensor] = {}
+        self.layers: list[QuantizedLayer] = []
+        self.tensors: dict[Place, MarkedTensor] = {}
         options = options_by_order(graph, config)
         latest: dict[Node, tuple[Place, LayerInfo | None]] = {}
         place = -1
@@ -93,12 +93,16 @@ class Network:
     def _add_tensor(self, mark: Node, producer: LayerInfo | None) -> None:
         place = self.places[mark] = self.places[mark.inputs[0]]
         others = not all(map(is_quantized, self.graph.users[mark]))
-        known = self.tensors.get(place) or Tensor(mark.inputs[0], [], producer, False, mark.attrs["required"])
+        known = self.tensors.get(place) or MarkedTensor(
+            mark.inputs[0], [], producer, False, mark.attrs["required"]
+        )
         self.tensors[place] = replace(known, has_other_readers=known.has_other_readers or others)
 
     def _add_layer(self, node: Node, info: LayerInfo, options: LayerOptions) -> None:
         marks = [source for source in node.inputs if source.op == "mark" and node.op == "conv"]
-        layer = Layer(self.places[node], node, info, tuple(self.places[mark] for mark in marks), options)
+        layer = QuantizedLayer(
+            self.places[node], node, info, tuple(self.places[mark] for mark in marks), options
+        )
         self.layers.append(layer)
         for place in dict.fromkeys(layer.operands):
             self.tensors[place].readers.append(layer)

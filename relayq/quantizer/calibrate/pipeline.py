@@ -20,7 +20,7 @@ from relayq.quantizer.calibrate.decisions import Decisions, Simulation
 from relayq.quantizer.calibrate.fit import fit_layers
 from relayq.quantizer.calibrate.guard import Guard
 from relayq.quantizer.calibrate.measure import accumulated_sqnr, layer_findings
-from relayq.quantizer.calibrate.network import Layer, Network
+from relayq.quantizer.calibrate.network import Network, QuantizedLayer
 from relayq.quantizer.calibrate.probe import Probes
 from relayq.quantizer.calibrate.raw_features import RAW_FEATURES, raw_feature_readers
 from relayq.quantizer.calibrate.samples import Samples
@@ -101,7 +101,7 @@ def _without_data(network: Network) -> Outcome:
     return decisions, reasons, Findings(_mode(decisions))
 
 
-def _unmeasured(layer: Layer, operand: int) -> Rounding:
+def _unmeasured(layer: QuantizedLayer, operand: int) -> Rounding:
     options = layer.options
     if is_exponentials(layer.node.inputs[operand]):
         return Static(Range(np.zeros((), np.float32), np.ones((), np.float32)), scheme_of(layer, operand))

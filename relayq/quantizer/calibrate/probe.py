@@ -20,16 +20,16 @@ from relayq.passes.realize import realize
 from relayq.quantizer.calibrate.activations import Rounding
 from relayq.quantizer.calibrate.decisions import Decisions, Simulation
 from relayq.quantizer.calibrate.network import Network, Place
-from relayq.quantizer.calibrate.pieces import PiecewisePlanner
-from relayq.quantizer.calibrate.samples import Sample
+from relayq.quantizer.calibrate.segments import SegmentPlanner
 from relayq.quantizer.calibrate.weights import Weights
+from relayq.quantizer.runner import Sample
 from relayq.quantizer.workers import in_parallel
 
 Outputs = list[np.ndarray]
-Step = Callable[[], None] | None
+Deferred = Callable[[], None] | None
 # Sees a tensor before it is rounded, on a worker's thread, and only borrows it. It may return a step to
 # be taken later on the caller's thread, in the order of the samples.
-Watcher = Callable[[Sample, Place, np.ndarray], Step]
+Watcher = Callable[[Sample, Place, np.ndarray], Deferred]
 
 # Several samples run through one compiled graph at once, each with its own watcher.
 _on_tap: ContextVar[Callable[[Place, np.ndarray], None] | None] = ContextVar("relayq_on_tap")
@@ -69,8 +69,8 @@ class Probe(Simulation):
     def operands(self, data: Node, weights: Weights) -> tuple[Node, Node]:
         return data, b.const(weights.values)
 
-    def _run(self, watch: Watcher | None, sample: Sample) -> tuple[Outputs, list[Step]]:
-        steps: list[Step] = []
+    def _run(self, watch: Watcher | None, sample: Sample) -> tuple[Outputs, list[Deferred]]:
+        steps: list[Deferred] = []
         _on_tap.set(watch and (lambda place, x: steps.append(watch(sample, place, x))))
         with np.errstate(all="ignore"):
             return self._compiled(*sample.arrays), steps
@@ -89,7 +89,7 @@ class Probes:
         self._network, self._opaque = network, opaque
         self._host_calls: dict[int, tuple[Node, Callable[..., Any]]] = {}
         self._compiler = partial(
-            compile_graph, opaque=opaque and self._compiled_once, planner=PiecewisePlanner()
+            compile_graph, opaque=opaque and self._compiled_once, planner=SegmentPlanner()
         )
         self._shown = [network.places[node] for node in network.judge.tensors]
         self.exact = self.simulating(network, Decisions(), only=())

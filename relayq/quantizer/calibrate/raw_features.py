@@ -11,7 +11,7 @@ import numpy as np
 
 from relayq.graph.node import Graph, Node
 from relayq.quantizer.calibrate.guard import REASON
-from relayq.quantizer.calibrate.network import Layer, Network
+from relayq.quantizer.calibrate.network import Network, QuantizedLayer
 
 RAW_FEATURES = f"{REASON}: its weights suggest raw features, which need a dataset"
 
@@ -31,7 +31,7 @@ def raw_feature_readers(network: Network) -> Iterator[int]:
             yield layer.order
 
 
-def _has_unequal_channels(layer: Layer) -> bool:
+def _has_unequal_channels(layer: QuantizedLayer) -> bool:
     assert layer.weights is not None
     sizes = np.linalg.norm(layer.weights.reshape(-1, layer.weights.shape[-1]), axis=0)
     used = sizes[sizes > 0]

@@ -25,7 +25,7 @@ from relayq.files import PathLike, atomic_write
 from relayq.numerics import Range, Scheme
 from relayq.quantizer.calibrate.activations import Dynamic, Rounding, Static, scheme_of
 from relayq.quantizer.calibrate.decisions import Decisions
-from relayq.quantizer.calibrate.network import Layer, Network, Place
+from relayq.quantizer.calibrate.network import Network, Place, QuantizedLayer
 from relayq.quantizer.calibrate.weights import Weights, nearest, without_data
 
 FORMAT, VERSION = "relayq-ranges", 1
@@ -149,7 +149,10 @@ def _blaming(path: PathLike, key: str) -> Iterator[None]:
 
 
 def _operands(
-    inputs: list[Any], layer: Layer, network: Network, shared: dict[tuple[Place, Scheme, str], Rounding]
+    inputs: list[Any],
+    layer: QuantizedLayer,
+    network: Network,
+    shared: dict[tuple[Place, Scheme, str], Rounding],
 ) -> Iterator[Rounding]:
     """Layers that give one tensor the same range get the same object, and so share its 8-bit copy."""
     for operand, place in enumerate(layer.operands):
@@ -161,7 +164,7 @@ def _operands(
         yield shared.setdefault((place, scheme, json.dumps(described)), rounding)
 
 
-def _keyed_layers(network: Network) -> Iterator[tuple[str, Layer]]:
+def _keyed_layers(network: Network) -> Iterator[tuple[str, QuantizedLayer]]:
     seen: Counter[str] = Counter()
     for layer in network.layers:
         yield _unique(f"{layer.order} {layer.info.name}", seen), layer
@@ -211,7 +214,7 @@ def _checksum(weights: Weights) -> int:
     return zlib.crc32(weights.codes.tobytes() + weights.scale.tobytes())
 
 
-def _describe_weights(layer: Layer, decisions: Decisions) -> dict[str, Any]:
+def _describe_weights(layer: QuantizedLayer, decisions: Decisions) -> dict[str, Any]:
     weights, plain = decisions.weights[layer.place], nearest(layer, decisions.data(layer))
     return {
         "checksum": _checksum(plain),
@@ -220,7 +223,7 @@ def _describe_weights(layer: Layer, decisions: Decisions) -> dict[str, Any]:
     }
 
 
-def _weights(described: dict[str, Any] | None, layer: Layer, decisions: Decisions) -> Weights:
+def _weights(described: dict[str, Any] | None, layer: QuantizedLayer, decisions: Decisions) -> Weights:
     plain = nearest(layer, decisions.data(layer))
     if not described or described["checksum"] != _checksum(plain):
         return without_data(layer, decisions.data(layer))

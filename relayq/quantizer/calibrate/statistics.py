@@ -13,11 +13,12 @@ from relayq.numerics import Calibrator, InputMoments, Range, Scheme, make_calibr
 from relayq.numerics.channel_ranges import ChannelRanges, Reader, channel_extremes
 from relayq.quantizer.calibrate.activations import Dynamic, Rounding, Static, scheme_of
 from relayq.quantizer.calibrate.decisions import Decisions
-from relayq.quantizer.calibrate.excerpts import row_width, rows_of
-from relayq.quantizer.calibrate.network import Layer, Network, Place, Tensor
+from relayq.quantizer.calibrate.input_rows import row_width, rows_of
+from relayq.quantizer.calibrate.network import MarkedTensor, Network, Place, QuantizedLayer
 from relayq.quantizer.calibrate.probe import Outputs, Probe
-from relayq.quantizer.calibrate.samples import Sample, Samples
+from relayq.quantizer.calibrate.samples import Samples
 from relayq.quantizer.calibrate.weights import method_options
+from relayq.quantizer.runner import Sample
 from relayq.quantizer.workers import for_each, progress
 
 TYPICAL_PIXELS = 192
@@ -44,7 +45,7 @@ class Recipe(NamedTuple):
         return Recipe(method, scheme, per_channel and wanted, options.range_factor, own)
 
     @staticmethod
-    def of_operand(layer: Layer, operand: int) -> Recipe:
+    def of_operand(layer: QuantizedLayer, operand: int) -> Recipe:
         return Recipe.of(layer.options, scheme_of(layer, operand), per_channel=layer.has_filters)
 
     def calibrator(self) -> Calibrator:
@@ -57,7 +58,7 @@ class Recipe(NamedTuple):
         )
 
 
-class TensorExcerpt(NamedTuple):
+class TensorDigest(NamedTuple):
     """What is kept of one batch of a tensor until its turn comes. `values` is empty if nothing needs it."""
 
     extremes: np.ndarray
@@ -67,26 +68,26 @@ class TensorExcerpt(NamedTuple):
 
 
 class TensorStatistics:
-    def __init__(self, tensor: Tensor, recipes: set[Recipe]) -> None:
+    def __init__(self, tensor: MarkedTensor, recipes: set[Recipe]) -> None:
         self.tensor = tensor
         self.finite = True
         self.low = self.high = 0.0
         self.channels = ChannelRanges(tensor.node.shape[-1])
         self.calibrators = {r: r.calibrator() for r in recipes if r.method not in ("auto", "dynamic")}
 
-    def collect(self, excerpt: TensorExcerpt, for_ranges: bool) -> None:
-        below, above = excerpt.extremes.max(axis=(0, 2))
+    def collect(self, digest: TensorDigest, for_ranges: bool) -> None:
+        below, above = digest.extremes.max(axis=(0, 2))
         self.finite &= bool(below < LARGEST and above < LARGEST)
         if not self.finite:
             return
         self.low, self.high = min(self.low, -float(below)), max(self.high, float(above))
         if for_ranges:
-            self.channels.keep_typical(excerpt.typical)
-            self.channels.collect(excerpt.extremes, excerpt.pixels)
+            self.channels.keep_typical(digest.typical)
+            self.channels.collect(digest.extremes, digest.pixels)
             for calibrator in self.calibrators.values():
-                calibrator.collect(excerpt.values)
+                calibrator.collect(digest.values)
 
-    def rounding(self, recipe: Recipe, readers: list[Layer]) -> Static:
+    def rounding(self, recipe: Recipe, readers: list[QuantizedLayer]) -> Static:
         if recipe in self.calibrators:
             bounds = (np.asarray(bound, np.float32) for bound in self.calibrators[recipe].compute())
             found = Range(*(bound.ravel() if bound.size > 1 else bound.reshape(()) for bound in bounds))
@@ -141,12 +142,12 @@ class Statistics:
             decisions.operands[layer.place] = tuple(roundings)
         return decisions
 
-    def _recipes(self, place: Place) -> dict[Recipe, list[Layer]]:
+    def _recipes(self, place: Place) -> dict[Recipe, list[QuantizedLayer]]:
         """Each 8-bit copy to make of a tensor, and the layers that multiply it."""
         tensor = self._network.tensors[place]
         if not tensor.readers:
             return {self._stored: []} if tensor.required or tensor.node.size > FITS_IN_CACHE else {}
-        recipes: dict[Recipe, list[Layer]] = {}
+        recipes: dict[Recipe, list[QuantizedLayer]] = {}
         for layer in tensor.readers:
             for operand, source in enumerate(layer.operands):
                 if source == place:
@@ -171,7 +172,7 @@ class Statistics:
         size, count = (sample.size, sample.count) if x.ndim > 1 and len(x) % sample.size == 0 else (1, 1)
         values = x.reshape(size, -1, x.shape[-1])[:count]
         pixels = values.reshape(-1, x.shape[-1])
-        excerpt = TensorExcerpt(
+        digest = TensorDigest(
             channel_extremes(values),
             values.shape[1],
             pixels[sample.choose(place, len(pixels), typical)],
@@ -184,12 +185,12 @@ class Statistics:
         }
 
         def accumulate() -> None:
-            statistics.collect(excerpt, for_ranges=not held_back)
+            statistics.collect(digest, for_ranges=not held_back)
             for layer in rows if statistics.finite else ():
                 self.moments[layer].add(rows[layer])
 
         return accumulate
 
 
-def _rows_a_sample(layer: Layer) -> int:
+def _rows_a_sample(layer: QuantizedLayer) -> int:
     return min(max(2**14 // row_width(layer), 32), 256)

@@ -12,7 +12,7 @@ from relayq.graph import build as b
 from relayq.graph.node import Node
 from relayq.numerics import Grid, InputMoments, Scheme, round_with_feedback, weight_range
 from relayq.quantizer.calibrate.activations import Rounding, Static
-from relayq.quantizer.calibrate.network import Layer
+from relayq.quantizer.calibrate.network import QuantizedLayer
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,7 +38,7 @@ class Weights:
         return values if self.absorbed is None else times_channels(values, 1 / self.absorbed)
 
 
-def nearest(layer: Layer, data: Rounding | None) -> Weights:
+def nearest(layer: QuantizedLayer, data: Rounding | None) -> Weights:
     """Each weight rounded to its nearest code, with the channel scales of a static input absorbed first."""
     assert layer.weights is not None
     absorbed = None
@@ -64,7 +64,7 @@ def method_options(method: object, options: LayerOptions) -> dict[str, float]:
     return {name: getattr(options, name) for name in ("percentile", "global_scale") if method == name}
 
 
-def with_feedback(layer: Layer, weights: Weights, moments: InputMoments) -> Weights:
+def with_feedback(layer: QuantizedLayer, weights: Weights, moments: InputMoments) -> Weights:
     """Round again, so that the errors cancel on inputs with these moments."""
     covariance = moments.covariance(centred=layer.options.bias_correction)
     if weights.absorbed is not None:
@@ -76,7 +76,7 @@ def with_feedback(layer: Layer, weights: Weights, moments: InputMoments) -> Weig
     return _rounded(layer, weights, covariance, moments.damping)
 
 
-def without_data(layer: Layer, data: Rounding | None) -> Weights:
+def without_data(layer: QuantizedLayer, data: Rounding | None) -> Weights:
     """Feedback from what holds for most inputs: channels share a mean, and neighbouring pixels are alike."""
     weights = nearest(layer, data)
     if not (layer.has_filters and layer.options.error_feedback):
@@ -89,13 +89,13 @@ def without_data(layer: Layer, data: Rounding | None) -> Weights:
     return _rounded(layer, weights, covariance[None, None].astype(np.float32), 0.01)
 
 
-def as_matrices(layer: Layer, weights: np.ndarray) -> np.ndarray:
+def as_matrices(layer: QuantizedLayer, weights: np.ndarray) -> np.ndarray:
     """[groups, channels of a group * taps, filters of a group]: what the layer multiplies its rows by."""
     grouped = weights.reshape(layer.groups, len(weights) // layer.groups, -1, weights.shape[-1])
     return grouped.transpose(0, 3, 2, 1).reshape(layer.groups, -1, grouped.shape[1])
 
 
-def _rounded(layer: Layer, weights: Weights, covariance: np.ndarray, damping: float) -> Weights:
+def _rounded(layer: QuantizedLayer, weights: Weights, covariance: np.ndarray, damping: float) -> Weights:
     shape, scheme = weights.codes.shape, Scheme(layer.options.nbit_weight)
     scale = np.broadcast_to(weights.scale.ravel(), shape[:1]).reshape(layer.groups, 1, -1)
     grid = Grid(scale, np.zeros((), np.float32), scheme.qmin, scheme.qmax)
@@ -106,7 +106,7 @@ def _rounded(layer: Layer, weights: Weights, covariance: np.ndarray, damping: fl
     return replace(weights, codes=np.ascontiguousarray(codes).reshape(shape))
 
 
-def _absorbing(layer: Layer, absorbed: np.ndarray | None) -> np.ndarray:
+def _absorbing(layer: QuantizedLayer, absorbed: np.ndarray | None) -> np.ndarray:
     assert layer.weights is not None
     return layer.weights if absorbed is None else times_channels(layer.weights, absorbed)
 

@@ -12,22 +12,24 @@ from typing import Any
 
 from relayq.config import QConfig
 from relayq.graph.node import Graph, Node
+from relayq.graph.verify import Form, gives
 from relayq.kernels.jit import Opaque
 from relayq.numerics import ErrorMeter, InputMoments
 from relayq.passes.annotate import prepare
 from relayq.passes.matrices import Compressed, Matrix
 from relayq.passes.simplify import simplify
+from relayq.quantizer.compress.layer_inputs import LayerInputs, Recording, random_tokens, token_inputs
 from relayq.quantizer.compress.masks import compress_masks
 from relayq.quantizer.compress.options import BITS, Options
 from relayq.quantizer.compress.positions import compress_positions
 from relayq.quantizer.compress.rounding import Rounder
-from relayq.quantizer.compress.walk import Recording, Walk, random_tokens, token_inputs
 from relayq.quantizer.findings import Findings, LayerFindings
 from relayq.quantizer.workers import progress
 
 logger = logging.getLogger("relayq")
 
 
+@gives(Form.SIMULATED)
 def compress(
     graph: Graph, options: Options, config: QConfig, dataset: Any = None, opaque: Opaque | None = None
 ) -> Graph:
@@ -144,11 +146,14 @@ class _Attempt:
 
         A table that is tied to a later layer is rounded twice: first plainly, and then for that layer.
         """
-        walk, waiting = recording and Walk(self.graph, recording, self.replace, opaque), set(fitted)
+        layer_inputs, waiting = (
+            recording and LayerInputs(self.graph, recording, self.replace, opaque),
+            set(fitted),
+        )
         for node, matrix in progress(self.matrices.items(), "Compressing weights"):
-            if walk and node.op == "conv" and matrix in waiting:
+            if layer_inputs and node.op == "conv" and matrix in waiting:
                 together = [each for each in self._sharing_input(node) if each in waiting]
-                self._round(together, walk.moments(node, matrix))
+                self._round(together, layer_inputs.moments(node, matrix))
                 waiting.difference_update(together)
             elif matrix not in self.compressed:
                 self._round([matrix], None)

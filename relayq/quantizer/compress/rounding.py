@@ -64,18 +64,18 @@ class Rounder:
         scales = np.empty((*head, packing.groups, PANEL), np.float16)
         zeros = np.empty((*head, packing.groups, PANEL // packing.per_word), np.int32)
         for number in range(matrix.sets):
-            for piece in matrix.pieces():
-                codes, grid = self._round_piece(
-                    _normalized(matrix, matrix.columns(number, piece)), number, scheme, error
+            for slab in matrix.slabs():
+                codes, grid = self._round_slab(
+                    _normalized(matrix, matrix.columns(number, slab)), number, scheme, error
                 )
-                panels = number, slice(piece.start // PANEL, piece.stop // PANEL)
+                panels = number, slice(slab.start // PANEL, slab.stop // PANEL)
                 words[panels] = packing.pack_codes(codes.T)
                 scales[panels] = packing.pack_scales(grid.scale.T)
                 zeros[panels] = packing.pack_zeros(grid.zero.T)
         arrays: list[np.ndarray] = [words, scales] if scheme.symmetric else [words, scales, zeros]
         return Compressed(Packed(packing, tuple(map(b.const, arrays))), _gain(matrix), self.shrink), error
 
-    def _round_piece(
+    def _round_slab(
         self, weights: np.ndarray, number: int, scheme: GroupScheme, error: ErrorMeter
     ) -> tuple[np.ndarray, Grid]:
         groups = scheme.fit(weights * self.stretch, self.importance[number] / self.stretch[:, 0] ** 2)

@@ -7,24 +7,24 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from relayq.quantizer.calibrate.network import Layer, Network, Place
-from relayq.quantizer.calibrate.samples import Sample
+from relayq.quantizer.calibrate.network import Network, Place, QuantizedLayer
 from relayq.quantizer.calibrate.weights import as_matrices
+from relayq.quantizer.runner import Sample
 
 # Given a layer, one of its operands and that operand's values, the values to take rows from.
-View = Callable[[Layer, int, np.ndarray], np.ndarray]
+Transform = Callable[[QuantizedLayer, int, np.ndarray], np.ndarray]
 
 
-def exact_view(layer: Layer, operand: int, x: np.ndarray) -> np.ndarray:
+def unchanged(layer: QuantizedLayer, operand: int, x: np.ndarray) -> np.ndarray:
     return x
 
 
-def row_width(layer: Layer) -> int:
+def row_width(layer: QuantizedLayer) -> int:
     """The values that one output pixel reads, in all groups."""
     return layer.node.attrs["window"].taps * layer.node.inputs[0].shape[-1]
 
 
-def rows_of(layer: Layer, x: np.ndarray, sample: Sample, count: int) -> np.ndarray:
+def rows_of(layer: QuantizedLayer, x: np.ndarray, sample: Sample, count: int) -> np.ndarray:
     """[groups, rows, channels of a group * taps]: what up to `count` output pixels read, padding included."""
     window, outputs = layer.node.attrs["window"], layer.node.shape[:-1]
     chosen = sample.choose(layer.place, math.prod(outputs), count)
@@ -44,11 +44,11 @@ def rows_of(layer: Layer, x: np.ndarray, sample: Sample, count: int) -> np.ndarr
     return grouped.transpose(2, 0, 3, 1).reshape(layer.groups, len(chosen), -1)
 
 
-class Excerpts:
+class InputRows:
     """The same rows whenever the same samples are watched, and about as many however few the samples are."""
 
-    def __init__(self, network: Network, samples: Sequence[Sample], view: View = exact_view) -> None:
-        self._network, self._samples, self._view = network, samples, view
+    def __init__(self, network: Network, samples: Sequence[Sample], transform: Transform = unchanged) -> None:
+        self._network, self._samples, self._transform = network, samples, transform
         self._parts: dict[tuple[Place, int, Sample], np.ndarray] = {}
 
     def watch(self, sample: Sample, place: Place, x: np.ndarray) -> None:
@@ -56,13 +56,13 @@ class Excerpts:
         for layer in tensor.readers if tensor else ():
             for operand, source in enumerate(layer.operands):
                 if source == place and sample in self._sources(layer):
-                    part = self._part(layer, operand, self._view(layer, operand, x), sample)
+                    part = self._part(layer, operand, self._transform(layer, operand, x), sample)
                     self._parts[layer.place, operand, sample] = part
 
-    def rows(self, layer: Layer) -> np.ndarray:
+    def rows(self, layer: QuantizedLayer) -> np.ndarray:
         return np.concatenate(self._all_parts(layer, 0), axis=1)
 
-    def product(self, layer: Layer, weights: np.ndarray | None) -> np.ndarray:
+    def product(self, layer: QuantizedLayer, weights: np.ndarray | None) -> np.ndarray:
         """The layer's output for these rows, [groups, rows, filters of a group], without its bias."""
         if layer.has_filters:
             assert weights is not None
@@ -71,14 +71,14 @@ class Excerpts:
         filters = np.stack(self._all_parts(layer, 1)) if weights is None else weights[None]
         return rows @ filters.reshape(len(filters), rows.shape[1], -1, rows.shape[-1]).swapaxes(2, 3)
 
-    def _sources(self, layer: Layer) -> Sequence[Sample]:
+    def _sources(self, layer: QuantizedLayer) -> Sequence[Sample]:
         """Without constant filters each sample brings its own, so only two are kept."""
         return self._samples if layer.has_filters else self._samples[:2]
 
-    def _all_parts(self, layer: Layer, operand: int) -> list[np.ndarray]:
+    def _all_parts(self, layer: QuantizedLayer, operand: int) -> list[np.ndarray]:
         return [self._parts[layer.place, operand, sample] for sample in self._sources(layer)]
 
-    def _part(self, layer: Layer, operand: int, x: np.ndarray, sample: Sample) -> np.ndarray:
+    def _part(self, layer: QuantizedLayer, operand: int, x: np.ndarray, sample: Sample) -> np.ndarray:
         if layer.has_filters:
             total = min(max(2**18 // row_width(layer), 128), 2048)
             return rows_of(layer, x, sample, -(-total // len(self._samples)))

@@ -36,7 +36,7 @@ class Block:
 Known = dict[int, Expr]
 
 
-class Writer:
+class Finisher:
     """Short vectors are loaded and stored at their exact width, and computed on at the full one."""
 
     def __init__(self, layer: Layer, isa: Isa, inputs: Sequence[Memory], output: Memory) -> None:
@@ -107,11 +107,11 @@ class Writer:
                 )
             self.write(block, pixels)
 
-    def frame(self, task: Expr, tasks: int) -> None:
+    def border(self, task: Expr, tasks: int) -> None:
         """Write one task's share of the padding around the result: that of the rows near its own."""
-        if self.layer.frame is None:
+        if self.layer.border is None:
             return
-        k, shape, padding = self.k, self.layer.result.shape, self.layer.frame.padding
+        k, shape, padding = self.k, self.layer.result.shape, self.layer.border.padding
         rows, (left, right) = math.prod(shape[:-2]), padding[-1]
         # In int64, since the product of two counts may not fit in int32.
         first, stop = (T.Cast("int32", (task + i) * T.const(rows, "int64") // tasks) for i in (0, 1))
@@ -127,8 +127,8 @@ class Writer:
                 self._fill([*row, T.Select(j < left, j, j + skipped)])
 
     def _fill(self, pixel: list[Expr]) -> None:
-        assert self.layer.frame
-        fill, view = self.layer.frame.fill, View.dense(self.layer.result.shape)
+        assert self.layer.border
+        fill, view = self.layer.border.fill, View.dense(self.layer.result.shape)
         size = self.isa.lanes * (4 if self.output.dtype.endswith("int8") else 1)
 
         def copy(channel: Expr, width: int) -> None:

@@ -22,7 +22,7 @@ logger = logging.getLogger("relayq")
 _MOST_BUILDERS = 8
 
 
-class Lab:
+class CandidateTimer:
     def __init__(self, graph: Graph, target: Any, devices: Devices, folder: Path) -> None:
         self.graph, self.target, self.folder = graph, target, folder
         self.devices = devices

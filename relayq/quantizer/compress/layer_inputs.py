@@ -14,13 +14,12 @@ from typing import Any
 
 import numpy as np
 
-from relayq.data import batches
 from relayq.graph.node import Graph, Node, post_order
 from relayq.graph.ops import Kind, kind
 from relayq.kernels.jit import Opaque, compile_graph
 from relayq.numerics import InputMoments
 from relayq.passes.matrices import Matrix, patches
-from relayq.quantizer.workers import in_parallel
+from relayq.quantizer.runner import Sample, run_on, samples_of
 
 # No more batches are read than fill this many bytes with the largest input of any layer.
 SPILL_BYTES = 1 << 30
@@ -62,14 +61,14 @@ class Recording:
         self.folder, self.batches, self.samples = folder, 0, 0
         self.paths = {node: folder / f"input{i}" for i, node in enumerate(graph.inputs)}
         largest = max((node.inputs[0].size for node in graph.nodes if node.op == "conv"), default=1)
-        stream = batches(dataset, {node.name: node.tensor for node in graph.inputs})
+        stream = samples_of(dataset, graph)
         for batch in itertools.islice(stream, max(SPILL_BYTES // (4 * largest), 8)):
-            _append(self.paths.values(), [batch.arrays[node.name] for node in graph.inputs])
+            _append(self.paths.values(), batch.arrays)
             self.batches += 1
             self.samples += batch.count
 
 
-class Walk:
+class LayerInputs:
     """`replace(old, new)` is a rule of `Graph.rewrite`. It is asked about a node when that is to run."""
 
     def __init__(
@@ -101,8 +100,8 @@ class Walk:
             path.write_bytes(b"")
         moments = InputMoments(matrix.sets, matrix.depth, COVARIANCE_BLOCK)
         sources = [_values(self.stored[node]) for node in read]
-        calls = (list(map(next, sources)) for _ in range(self.recording.batches))
-        for seen, *values in in_parallel(lambda arrays: run(*arrays), calls):
+        calls = (Sample(tuple(map(next, sources))) for _ in range(self.recording.batches))
+        for seen, *values in run_on(calls, run):
             _append([self.stored[node] for node in kept], values)
             seen = seen.reshape(matrix.sets, -1, matrix.depth)
             step = seen.shape[1] // ROWS_A_BATCH | 1  # odd, so as not to keep to a few columns of an image

@@ -1,10 +1,10 @@
-"""Give each padded conv and pool an input that is already padded: its producer writes the frame."""
+"""Give each padded conv and pool an input that is already padded: its producer writes the border."""
 
 from dataclasses import replace
 
 import numpy as np
 
-from relayq.graph.layer import Frame, Layer, Operand, arguments_of, with_arguments
+from relayq.graph.layer import Border, Layer, Operand, arguments_of, with_arguments
 from relayq.graph.node import Graph, Node, Shape, TensorType, Window
 from relayq.graph.view import View
 from relayq.passes.commute import same_value
@@ -35,16 +35,16 @@ def _interior(shape: Shape, padding: Padding) -> tuple[Shape, View]:
     return padded, View.dense(padded).slice([before for before, _ in sides], shape)
 
 
-def _framed(producer: Node, padding: Padding, fill: Node, fill_view: View) -> Node:
+def _bordered(producer: Node, padding: Padding, fill: Node, fill_view: View) -> Node:
     layer: Layer = producer.attrs["layer"]
     shape, interior = _interior(layer.shape, padding)
-    frame = Frame(padding, Operand(len(producer.inputs), fill_view))
-    framed = replace(layer, result=TensorType(shape, producer.dtype), output=interior, frame=frame)
-    return framed.node([*producer.inputs, fill], **producer.attrs)
+    border = Border(padding, Operand(len(producer.inputs), fill_view))
+    bordered = replace(layer, result=TensorType(shape, producer.dtype), output=interior, border=border)
+    return bordered.node([*producer.inputs, fill], **producer.attrs)
 
 
 def _moved(view: View, shape: Shape, interior: View) -> View | None:
-    """A view of a dense tensor as one of the framed tensor, if it is a strided slice."""
+    """A view of a dense tensor as one of the bordered tensor, if it is a strided slice."""
     if len(view.shape) != len(shape):
         return None
     dense = View.dense(shape)
@@ -79,8 +79,8 @@ def _served(tensor: Node, graph: Graph, position: dict[Node, int]) -> list[Node]
     return [reader for reader in readers if _same_fill(reader, readers[0])]
 
 
-def frame_tensors(graph: Graph) -> Graph:
-    """Afterwards no window is padded. A reader that its producer cannot serve gets a framed copy."""
+def add_borders(graph: Graph) -> Graph:
+    """Afterwards no window is padded. A reader that its producer cannot serve gets a bordered copy."""
     position = {node: i for i, node in enumerate(graph.nodes)}
     rewritten: dict[Node, Node] = {}
     served: set[Node] = set()
@@ -99,26 +99,26 @@ def frame_tensors(graph: Graph) -> Graph:
             continue
         node = old.attrs["layer"].with_reads(lambda x, user=old: relocate(user, x)).node(inputs, **old.attrs)
         if _padding(node):
-            node = _read_frame(node, framed=old in served)
-        readers = [] if node.attrs["layer"].frame else _served(old, graph, position)
+            node = _read_border(node, bordered=old in served)
+        readers = [] if node.attrs["layer"].border else _served(old, graph, position)
         if readers:
             widest = np.max([_padding(reader) for reader in readers], axis=0).tolist()
             fill, view = _fill(readers[0])
-            node = _framed(node, tuple(map(tuple, widest)), rewritten.get(fill, fill), view)
+            node = _bordered(node, tuple(map(tuple, widest)), rewritten.get(fill, fill), view)
             interiors[old] = node.attrs["layer"].output
             served.update(readers)
         rewritten[old] = node
     return graph.with_outputs(rewritten[node] for node in graph.outputs)
 
 
-def _read_frame(node: Node, framed: bool) -> Node:
+def _read_border(node: Node, bordered: bool) -> Node:
     """Widen the core's view of its data to take in the padding."""
     layer: Layer = node.attrs["layer"]
     assert layer.core
     (data, *others), padding = layer.arguments, _padding(node)
     window = layer.core.window.without_padding()
-    if not framed:
-        copy = _framed(copy_of(node.inputs[data.source], data.view), padding, *_fill(node))
+    if not bordered:
+        copy = _bordered(copy_of(node.inputs[data.source], data.view), padding, *_fill(node))
         only_pads = (
             layer.core.op == "pool" and window == Window.of([1] * len(padding)) and len(layer.program) == 1
         )

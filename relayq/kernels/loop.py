@@ -1,0 +1,117 @@
+"""Kernels made of other kernels: a loop whose every turn runs some stages, each on its own part of memory.
+
+The steps of a recurrent layer are such a loop, and so are the bands of two layers chained through cache.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from relayq.graph.codec import storable
+from relayq.graph.node import TensorType
+from relayq.kernels.builder import Builder, Memory, Shifted, unravel
+from relayq.kernels.kernel import Kernel, Knobs, Space, import_backend
+from relayq.kernels.tir import Expr
+
+
+@storable
+@dataclass(frozen=True)
+class Slot:
+    """Where a stage's tensor starts in a memory: one of the loop's inputs, then its result, then its scratch.
+
+    It moves by `stride` at each turn, and by `sample_stride` with each sample.
+    """
+
+    memory: int
+    offset: int = 0
+    stride: int = 0
+    sample_stride: int = 0
+
+
+@storable
+@dataclass(frozen=True)
+class Stage:
+    """A kernel, with a slot for each of its inputs and then one for its result."""
+
+    kernel: Kernel
+    slots: tuple[Slot, ...]
+
+
+@storable
+@dataclass(frozen=True)
+class Loop:
+    """`start` runs once, and then `stages` at each of the `turns`.
+
+    With `samples`, each of them takes those turns, and no turn depends on another. They are then tiles for
+    the target's driver, and each thread has its own `scratch`.
+    """
+
+    turns: int
+    stages: tuple[Stage, ...]
+    start: tuple[Stage, ...] = ()
+    scratch: tuple[TensorType, ...] = ()
+    samples: int = 0
+
+    @property
+    def macs(self) -> int:
+        products = (
+            stage.kernel.macs for stage in self.stages if stage.kernel.layer.core or stage.kernel.loop
+        )
+        return self.turns * max(self.samples, 1) * sum(products)
+
+    def space(self) -> Space:
+        return self._by_stage(Kernel.space)
+
+    def defaults(self) -> Knobs:
+        return self._by_stage(Kernel.defaults)
+
+    def _by_stage(self, settings: Callable[[Kernel], Any]) -> dict[str, Any]:
+        """The knobs of a lone stage, or else of those that have a core, each named after its stage."""
+        kernels = [stage.kernel for stage in self.stages]
+        return {
+            self._prefix(i) + name: value
+            for i, kernel in enumerate(kernels)
+            if kernel.layer.core or len(kernels) == 1
+            for name, value in settings(kernel).items()
+        }
+
+    def _prefix(self, stage: int) -> str:
+        return f"stage{stage}_" if len(self.stages) > 1 else ""
+
+    def write(
+        self, k: Builder, whole: Kernel, knobs: Knobs, inputs: Sequence[Memory], output: Memory
+    ) -> None:
+        """`whole` is the kernel that has this loop."""
+
+        def run(
+            stage: Stage, prefix: str, scratch: Sequence[Memory], turn: Expr = 0, sample: Expr = 0
+        ) -> None:
+            memories = [*inputs, output, *scratch]
+            *operands, result = (
+                Shifted.of(
+                    memories[slot.memory], slot.offset + turn * slot.stride + sample * slot.sample_stride
+                )
+                for slot in stage.slots
+            )
+            chosen = {
+                name: knobs.get(prefix + name, value) for name, value in stage.kernel.defaults().items()
+            }
+            with k.scope():
+                stage.kernel.write(k, chosen, operands, result)
+
+        def take_turn(scratch: Sequence[Memory], turn: Expr, sample: Expr = 0) -> None:
+            for i, stage in enumerate(self.stages):
+                run(stage, self._prefix(i), scratch, turn, sample)
+
+        def tile(number: Expr) -> None:
+            sample, turn = (k.let(i, "turn") for i in unravel(number, (self.samples, self.turns)))
+            take_turn([k.scratch(x.size, x.dtype, "between") for x in self.scratch], turn, sample)
+
+        if self.samples:
+            import_backend(whole.name).turns_as_tiles(k, tile, whole, inputs, output).run(k)
+            return
+        scratch = [k.allocate(x.size, x.dtype, "scratch", "global") for x in self.scratch]
+        for stage in self.start:
+            run(stage, "start_", scratch)
+        for turn in k.serial(self.turns, "turn"):
+            take_turn(scratch, turn)

@@ -1,0 +1,59 @@
+"""Run a graph on a dataset: for calibration, the guard, weight compression and export alike."""
+
+import zlib
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import numpy as np
+
+from relayq.data import batches
+from relayq.graph.node import Graph
+from relayq.quantizer.workers import in_parallel
+
+R = TypeVar("R")
+
+
+@dataclass(frozen=True, eq=False)
+class Sample:
+    """One call's inputs: `size` samples of which the first `count` are new. `seed` is a hash of them."""
+
+    arrays: tuple[np.ndarray, ...]
+    count: int = 1
+    size: int = 1
+    seed: int = 0
+
+    def choose(self, place: int, among: int, count: int) -> np.ndarray:
+        """Up to `count` of `among` pixels, evenly spread, and the same whenever this is asked again."""
+        if count >= among:
+            return np.arange(among)
+        # Steps of the golden ratio line up with no row length.
+        start = (self.seed + place * 0x9E3779B1) % 2**32 / 2**32
+        return ((start + np.arange(count) * 0.6180339887498949) % 1 * among).astype(np.intp)
+
+
+def samples_of(dataset: Any, graph: Graph) -> Iterator[Sample]:
+    """The dataset, read once, as calls of the graph."""
+    for batch in batches(dataset, {node.name: node.tensor for node in graph.inputs}):
+        arrays = tuple(batch.arrays.values())
+        yield Sample(arrays, batch.count, batch.size, _digest(arrays))
+
+
+def as_dataset(samples: Iterable[Sample]) -> Iterator[tuple[np.ndarray, ...]]:
+    """The inverse of `samples_of`, which leaves out the repeats that fill a last batch."""
+    for sample in samples:
+        yield (
+            sample.arrays if sample.count == sample.size else tuple(x[: sample.count] for x in sample.arrays)
+        )
+
+
+def run_on(samples: Iterable[Sample], compiled: Callable[..., R]) -> Iterator[R]:
+    """Each sample's results in order. Several run at once, each on one thread."""
+    return in_parallel(lambda sample: compiled(*sample.arrays), samples)
+
+
+def _digest(arrays: Iterable[np.ndarray]) -> int:
+    digest = 0
+    for array in arrays:
+        digest = zlib.crc32(np.ascontiguousarray(array).data, digest)
+    return digest
