@@ -22,7 +22,9 @@ from engines import DEFAULT_IMAGE_ENGINES, ENGINES, IMAGE_ENGINES, Job
 from tables import print_tables
 
 from relayq.data import ImageReader, Preprocessing
+from relayq.data.image_files import ImageFiles, in_list
 from relayq.files import atomic_write
+from relayq.runtime.executor import Port
 
 TIMM_CROP = 0.95
 
@@ -39,16 +41,15 @@ def digest(content: bytes) -> str:
     return hashlib.sha256(content).hexdigest()[:8]
 
 
-def preprocess(lines: list[str], role: str, args: argparse.Namespace) -> Images:
-    rows = [line.rsplit(",", 1) for line in lines]
-    paths = [(args.images.parent / name.strip()).resolve() for name, _ in rows]
+def preprocess(files: ImageFiles, part: slice, role: str, args: argparse.Namespace) -> Images:
+    paths = [path.resolve() for path in files.paths[part]]
     output = args.work / f"{role}-{args.size}px-{digest(str(paths).encode())}.npy"
     if not output.exists():
         sample = np.empty((1, 3, args.size, args.size), np.float32)
         reader = ImageReader(sample, Preprocessing(resize=round(args.size / TIMM_CROP)))
         with atomic_write(output) as draft:
             np.save(draft, np.ascontiguousarray([reader.read(path) for path in paths]))
-    return Images(output, [int(label) for _, label in rows])
+    return Images(output, list(files.labels[part]))
 
 
 def fix_shapes(source: Path, output: Path, shape: tuple[int, ...]) -> str:
@@ -65,21 +66,23 @@ def fix_shapes(source: Path, output: Path, shape: tuple[int, ...]) -> str:
 
 
 def evaluate(engine: str, artifact: Path, job: Job, evaluation: Images | None, reuse: bool) -> dict[str, Any]:
-    """Prepare the engine's model and collect its answers. With `reuse`, an earlier run's will do."""
+    """Prepare the engine's model and score it. With `reuse`, an earlier run's will do."""
     record_path = artifact.with_suffix(".json")
     record = json.loads(record_path.read_text()) if reuse and record_path.exists() else {}
     try:
         if not record:
-            record = measure.in_process(measure.prepare, engine, artifact, job.avx2, job) | {"answers": {}}
-        if evaluation and evaluation.path.name not in record["answers"]:
-            record["answers"][evaluation.path.name] = measure.in_process(
-                measure.predict, engine, artifact, job.avx2, evaluation.path, job.batch
+            record = measure.in_process(measure.prepare, engine, artifact, job.avx2, job)
+        if evaluation and evaluation.path.stem not in record:
+            ((name, batch),) = job.feeds[0].items()
+            port, exact = Port(name, batch.shape, "float32"), artifact.with_name(evaluation.path.name)
+            record[evaluation.path.stem] = measure.in_process(
+                measure.score, engine, artifact, job.avx2, port, evaluation.path, evaluation.labels, exact
             )
     except Exception as error:
         return {"failed": f"{type(error).__name__}: {error}".strip().splitlines()[-1][:200]}
     with atomic_write(record_path) as draft:
         draft.write_text(json.dumps(record))
-    return record | {"answers": record["answers"][evaluation.path.name] if evaluation else None}
+    return record | (record[evaluation.path.stem] if evaluation else {})
 
 
 def compare(
@@ -104,12 +107,6 @@ def compare(
         if "failed" not in rows[engine] and held == args.avx2:
             artifacts[engine] = artifact
 
-    reference = rows["float"].get("answers")
-    for row in rows.values():
-        answers = row.pop("answers", None)
-        if evaluation and answers and reference:
-            row["top1"] = 100 * float(np.mean(np.equal(answers, evaluation.labels)))
-            row["changed"] = 100 * float(np.mean(np.not_equal(answers, reference)))
     for threads in args.threads if args.rounds else []:
         print(f"{model.stem}: timing on {threads} thread(s)", file=sys.stderr)
         for engine, times in measure.latencies(
@@ -147,12 +144,14 @@ def parse_arguments() -> argparse.Namespace:
 
 def main() -> None:
     args = parse_arguments()
-    lines = [line for line in args.images.read_text(encoding="utf-8-sig").splitlines() if line.strip()]
-    if args.calibrate + args.evaluate > len(lines):
-        sys.exit(f"{args.images} lists only {len(lines)} images. Lower --calibrate or --evaluate.")
+    files = in_list(args.images)
+    if args.calibrate + args.evaluate > len(files.labels):
+        sys.exit(
+            f"{args.images} lists only {len(files.labels)} labelled images. Lower --calibrate or --evaluate."
+        )
     args.work.mkdir(parents=True, exist_ok=True)
-    calibration = preprocess(lines[: args.calibrate], "calibration", args)
-    evaluation = preprocess(lines[-args.evaluate :], "evaluation", args) if args.evaluate else None
+    calibration = preprocess(files, slice(args.calibrate), "calibration", args)
+    evaluation = preprocess(files, slice(-args.evaluate, None), "evaluation", args) if args.evaluate else None
     results = {}
     for model in args.models:
         results[model.stem] = compare(model, calibration, evaluation, args)

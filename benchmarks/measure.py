@@ -13,6 +13,9 @@ from typing import Any
 import numpy as np
 from engines import ENGINES, Job, Run, environment
 
+import relayq
+from relayq.runtime.executor import Port
+
 BURST_SECONDS = 0.1
 SETTLE_SECONDS = 0.05
 # How many copies of the engine run at once, and how many processes only spin.
@@ -50,10 +53,23 @@ def prepare(engine: str, artifact: Path, threads: int, job: Job) -> dict[str, fl
     return {"prepare_s": time.perf_counter() - start, **details}
 
 
-def predict(engine: str, artifact: Path, threads: int, images: Path, batch: int) -> list[int]:
-    run, samples = _loaded(engine, artifact, threads), np.load(images, mmap_mode="r")
-    rows = np.arange(-(-len(samples) // batch) * batch).reshape(-1, batch) % len(samples)
-    return np.concatenate([run(samples[row])[0].argmax(-1) for row in rows])[: len(samples)].tolist()
+def score(
+    engine: str, artifact: Path, threads: int, port: Port, images: Path, labels: list[int], exact: Path
+) -> dict[str, float]:
+    """In percent. The engine "float" writes its logits to `exact`, and the others are compared with those."""
+    run, logits = _loaded(engine, artifact, threads), []
+
+    def model(batch: np.ndarray) -> np.ndarray:
+        logits.append(np.array(run(batch)[0]))
+        return logits[-1]
+
+    model.inputs = [port]  # type: ignore[attr-defined]
+    replayed = iter(logits if engine == "float" else np.load(exact))
+    data = {port.name: np.load(images, mmap_mode="r"), "labels": labels}
+    result = relayq.evaluate(model, data, lambda batch: next(replayed))
+    if engine == "float":
+        np.save(exact, logits)
+    return {"top1": 100 * result.top1, "changed": 100 * result.changed}
 
 
 def outputs(

@@ -21,6 +21,8 @@ _NAMES = {
     ),
     "stock": ("partition", "quantize_context", "register_annotate_function", "register_partition_function"),
     "numerics": ("fake_quantize",),
+    "evaluation.run": ("evaluate",),
+    "data": ("Preprocessing", "open_dataset"),
     "export": ("export_qdq",),
     "tuning.api": ("apply_log", "tune"),
     "runtime.model": ("load",),

@@ -3,7 +3,7 @@
 import logging
 import os
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import asdict, replace
 from typing import TYPE_CHECKING, Any
 
 from relayq import hosts
@@ -83,6 +83,7 @@ def compress_weights(
     if (params if is_file else shapes) is not None:
         raise RelayqError("`params` goes with a module, and `shapes` with the path of an ONNX file.")
     graph = _read_onnx(mod, shapes) if is_file else host.lift(mod, params)
+    graph, dataset = _with_image_settings(graph, dataset)
     return host.lower(compress(graph, options, current_qconfig(), dataset, host.compile_opaque))
 
 
@@ -127,8 +128,20 @@ def _calibrated(graph: Graph, config: QConfig, dataset: Any) -> Graph:
     if all(row.precision.startswith("float") for row in table):
         why = "relayq.layers says why" if table else "it has no convolution, dense layer or matmul"
         logger.warning("Nothing was quantized, and the model stays in float: %s.", why)
+    graph, dataset = _with_image_settings(graph, dataset)
     graph, found = calibration.calibrate(graph, config, dataset, opaque)
     return replace(graph, attrs={**graph.attrs, "findings": found})
+
+
+def _with_image_settings(graph: Graph, dataset: Any) -> tuple[Graph, Any]:
+    """The dataset opened, and a graph that remembers how its images are prepared."""
+    from relayq.data import Images, open_dataset
+
+    if isinstance(dataset, str | os.PathLike) and all(node.type for node in graph.inputs):
+        dataset = open_dataset(dataset, {node.name: node.tensor for node in graph.inputs})
+    if isinstance(dataset, Images):
+        graph = replace(graph, attrs={**graph.attrs, "preprocessing": asdict(dataset.reader.preprocessing)})
+    return graph, dataset
 
 
 def prerequisite_optimize(mod: Any, params: Any = None) -> Any:

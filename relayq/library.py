@@ -24,10 +24,13 @@ class Library:
 
     def __init__(self, graph: Graph, target: Any, log: Any = None) -> None:
         self.target = target
+        names = graph.attrs.get("output_names") or map("output{}".format, range(len(graph.outputs)))
         self._summary = Manifest(
             cpu_flags=targets.cpu_flags(target),
             inputs=[lowering.port(x.name, x.type) for x in graph.inputs],
+            outputs=[lowering.port(name, x.type) for name, x in zip(names, graph.outputs, strict=False)],
             device=targets.device(target),
+            preprocessing=graph.attrs.get("preprocessing"),
         )
         tuned = apply_log(log) if log else nullcontext()
         with lowering.collect_manifests() as self.manifest, tuned:

@@ -6,6 +6,7 @@ import os
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from typing import TextIO
 
 from relayq.cli.arguments import parse
 from relayq.errors import RelayqError
@@ -14,12 +15,14 @@ from relayq.errors import RelayqError
 def main(argv: Sequence[str] | None = None) -> int:
     args = parse(sys.argv[1:] if argv is None else argv)
     try:
-        with _progress_messages():
+        with _progress_messages(sys.stderr if getattr(args, "json", False) else sys.stdout):
             importlib.import_module(f"relayq.cli.{args.command}").run(args)
         sys.stdout.flush()
     except BrokenPipeError:  # The reader, such as `head`, has had enough.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
+    except SystemExit as status:  # The command ran, and its result is not the one that was asked for.
+        return int(status.code or 0)
     except KeyboardInterrupt:
         print("relayq: interrupted", file=sys.stderr)
         return 130
@@ -41,9 +44,9 @@ def _one_line(error: Exception) -> str:
 
 
 @contextmanager
-def _progress_messages() -> Iterator[None]:
+def _progress_messages(stream: TextIO) -> Iterator[None]:
     """Show what the library logs, such as the guard's choice, among the command's own lines."""
-    logger, handler = logging.getLogger("relayq"), logging.StreamHandler(sys.stdout)
+    logger, handler = logging.getLogger("relayq"), logging.StreamHandler(stream)
     level = logger.level
     logger.setLevel(logging.INFO)
     logger.addHandler(handler)

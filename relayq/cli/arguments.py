@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from relayq import __version__
-from relayq.cli import values
+from relayq.cli import image_options, values
 
 _LIST_OPTIONS = ("--skip-conv-layers", "--shape", "--mean", "--std")
 
@@ -59,18 +59,16 @@ def _model(parser: argparse.ArgumentParser) -> None:
 
 def _calibration(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("calibration").add_argument
-    add("--calib", type=Path, metavar="DATA", help="a .npy, an .npz or a folder of images")
+    add("--calib", type=Path, metavar="DATA", help="a .npy, an .npz, or a folder or list of images")
     add("--calib-samples", type=values.positive_int, metavar="N", help="use only N of its samples")
-    add("--resize", type=values.positive_int, metavar="PX", help="images: the shorter side before cropping")
-    add(
-        "--mean", type=values.numbers, metavar="R,G,B", help="images: for pixels 0 to 1 (default: ImageNet's)"
-    )
-    add("--std", type=values.numbers, metavar="R,G,B", help="images: the deviation, likewise")
     add("--calibrate-mode", metavar="MODE", help="auto (default), minmax, percentile, kl_divergence, mse...")
     add("--max-error", type=values.fraction, metavar="5%", help="the guard's budget for the output's error")
     add("--no-guard", action="store_true", help="never keep a layer in float for accuracy")
     add("--save-ranges", type=Path, metavar="FILE", help="write the calibrated ranges")
     add("--load-ranges", type=Path, metavar="FILE", help="use saved ranges in place of data")
+    add("--max-drop", type=values.share, metavar="1%", help="the guard's budget for the top-1 that is lost")
+    add("--labelled", type=Path, metavar="DATA", help="the data that top-1 is measured on (default: --calib)")
+    image_options.add_to(parser)
 
 
 def _layers(parser: argparse.ArgumentParser) -> None:
@@ -102,6 +100,22 @@ def _export(parser: argparse.ArgumentParser) -> None:
     _calibration(parser)
 
 
+def _eval(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("module", type=Path, metavar="model.so")
+    add("--data", type=Path, required=True, help="a .npy, an .npz, or a folder or list of images")
+    add("--reference", type=Path, metavar="MODEL.onnx", help="the float model, or a module, to compare with")
+    add("--samples", type=values.positive_int, metavar="N", help="use only N of the samples")
+    add("--threads", type=values.positive_int, metavar="N", help="default: one for each core")
+    add("--json", action="store_true", help="print JSON in place of text")
+    add = parser.add_argument_group("limits", "Past any of them, the exit status is 3.").add_argument
+    add("--max-drop", type=values.share, metavar="1%", help="the top-1 that may be lost")
+    add("--max-changed", type=values.share, metavar="2%", help="the share of answers that may change")
+    add("--max-error", type=values.fraction, metavar="5%", help="the relative error of any output")
+    add("--min-top1", type=values.share, metavar="75%", help="the top-1 that must be reached")
+    image_options.add_to(parser)
+
+
 def _bench(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("module", type=Path, metavar="model.so")
@@ -120,6 +134,7 @@ _COMMANDS = {
     "layers": ("list a model's layers, with their indices", _layers),
     "compile": ("quantize a model and build a module", _compile),
     "export": ("quantize a model and write it as QDQ ONNX", _export),
+    "eval": ("check a built module on your data", _eval),
     "bench": ("time a built module", _bench),
     "doctor": ("check what this machine can build and run", lambda parser: None),
     "demo": ("download a ResNet-18, then quantize, build and check it", _demo),

@@ -2,15 +2,19 @@
 
 import shlex
 from argparse import Namespace
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from relayq.cli import image_options
 from relayq.config import QConfig, qconfig
-from relayq.data import ImageFolder, Preprocessing, open_dataset
+from relayq.data import Images, Preprocessing, open_dataset
+from relayq.data.labels import labelled_batches
+from relayq.data.sources import holds_images
 from relayq.errors import RelayqError
+from relayq.evaluation.run import evaluate
 from relayq.files import check_writable
-from relayq.graph.node import LayerInfo
+from relayq.graph.node import LayerInfo, TensorType
 from relayq.onnx_io.files import load_model
 from relayq.onnx_io.inputs import placeholders
 from relayq.report import text
@@ -22,7 +26,39 @@ if TYPE_CHECKING:
 def configuration(args: Namespace) -> QConfig:
     names = ("skip_conv_layers", "skip_layers", "calibrate_mode", "max_error", "save_ranges", "load_ranges")
     given = {name: value for name in names if (value := getattr(args, name, None)) is not None}
+    if getattr(args, "max_drop", None) is not None:
+        given |= {"metric": _top1_metric(args), "max_drop": args.max_drop}
+    elif getattr(args, "labelled", None):
+        raise RelayqError("--labelled is the data for the guard's --max-drop. Add --max-drop 1%.")
     return qconfig(**given, guard=not getattr(args, "no_guard", False))
+
+
+def _top1_metric(args: Namespace) -> Callable[[Any], float]:
+    if args.calib is None or args.no_guard:
+        raise RelayqError(
+            "--max-drop is the guard's budget, so it needs --calib and cannot go with --no-guard."
+        )
+    path, inputs = args.labelled or args.calib, _inputs(args)
+    settings = _preprocessing(args) if holds_images(path) else None
+    data = open_dataset(path, inputs, settings, labelled=True)
+    refusal = RelayqError(f"--max-drop needs class labels that fit the model, and {path} has none.")
+    if next(labelled_batches(data, inputs))[1] is None:
+        raise refusal
+
+    def top1(model: Any) -> float:
+        if (score := evaluate(model, data).top1) is None:
+            raise refusal
+        return score
+
+    return top1
+
+
+def _inputs(args: Namespace) -> dict[str, TensorType]:
+    return {x.name: x.tensor for x in placeholders(load_model(args.model, {})[0].graph, dict(args.shape))}
+
+
+def _preprocessing(args: Namespace) -> Preprocessing | None:
+    return Preprocessing(**given) if (given := image_options.given(args)) else None
 
 
 def check_outputs(outputs: Iterable[Path | None], inputs: Iterable[Path | None]) -> None:
@@ -39,17 +75,12 @@ def check_outputs(outputs: Iterable[Path | None], inputs: Iterable[Path | None])
 
 def dataset(args: Namespace) -> Any:
     """What --calib names. For images, say how they are prepared: it must match how the model was trained."""
-    image_options = {name: getattr(args, name) for name in ("resize", "mean", "std") if getattr(args, name)}
     if args.calib is None:
-        if image_options or args.calib_samples:
-            raise RelayqError("--resize, --mean, --std and --calib-samples describe a dataset. Add --calib.")
+        if _preprocessing(args) or args.calib_samples:
+            raise RelayqError("The options for images and --calib-samples describe a dataset. Add --calib.")
         return None
-    inputs = {
-        node.name: node.tensor for node in placeholders(load_model(args.model, {})[0].graph, dict(args.shape))
-    }
-    preprocessing = Preprocessing(**image_options) if image_options else None
-    opened = open_dataset(args.calib, inputs, preprocessing, args.calib_samples)
-    if isinstance(opened, ImageFolder):
+    opened = open_dataset(args.calib, _inputs(args), _preprocessing(args), args.calib_samples)
+    if isinstance(opened, Images):
         print(f"Calibrating on {len(opened)} images: {opened.reader}.")
     return opened
 

@@ -10,7 +10,7 @@ from typing import Any
 import relayq
 from relayq import hosts
 from relayq.cli import common
-from relayq.data import ImageFolder
+from relayq.data import Images
 from relayq.errors import RelayqError
 from relayq.report import check_report_path, make_report, text
 from relayq.runtime.cuda.toolkit import require_nvcc
@@ -44,7 +44,7 @@ def run(args: Namespace) -> Any:
     size = args.output.stat().st_size
     print(f"Wrote {args.output} ({text.megabytes(size)}) in {time.perf_counter() - started:.0f} s.")
     if args.report:
-        preprocessing = str(dataset.reader) if isinstance(dataset, ImageFolder) else None
+        preprocessing = str(dataset.reader) if isinstance(dataset, Images) else None
         report = make_report(qmod, library, args.model.name)
         for path in args.report:
             replace(report, module_bytes=size, preprocessing=preprocessing).write(path)
@@ -61,9 +61,10 @@ def _check_arguments(args: Namespace) -> Path | None:
         if getattr(args, name) is not None and not args.weights:
             option = name.replace("_", "-")
             raise RelayqError(f"--{option} is for weight-only compression. Add --weights int8 or int4.")
-    if args.weights and (args.max_error or args.calibrate_mode or args.save_ranges or args.load_ranges):
+    for_ranges = args.max_error, args.calibrate_mode, args.save_ranges, args.load_ranges
+    if args.weights and (any(for_ranges) or args.max_drop is not None):
         raise RelayqError(
-            "--weights leaves activations in float, so their ranges and --max-error do not apply."
+            "--weights leaves activations in float, so their ranges and the guard's budget do not apply."
         )
     if (args.tracker or args.device_key) and not args.tune:
         raise RelayqError("--tracker and --device-key say where to tune. Add --tune 10m.")
@@ -74,7 +75,7 @@ def _check_arguments(args: Namespace) -> Path | None:
     read_log, written_log = (None, log) if args.tune else (log, None)
     common.check_outputs(
         [args.output, *args.report, args.save_ranges, written_log],
-        [args.model, args.calib, args.load_ranges, read_log],
+        [args.model, args.calib, args.labelled, args.load_ranges, read_log],
     )
     return log
 

@@ -65,13 +65,24 @@ def positive_int(text: str) -> int:
 
 def fraction(text: str) -> float:
     """`0.05` or `5%`."""
-    try:
-        value = float(text.removesuffix("%")) / (100 if text.endswith("%") else 1)
-    except ValueError:
-        value = math.nan
-    if not 0 < value < math.inf:
+    if not 0 < (value := _number_or_percent(text)) < math.inf:
         raise ArgumentTypeError(f"{text!r} is not a positive number, such as 0.05 or 5%")
     return value
+
+
+def share(text: str) -> float:
+    """A plain 1 is refused: it is more often meant as one point than as all the samples."""
+    value = _number_or_percent(text)
+    if not (0 <= value < 1 or (value == 1 and text.endswith("%"))):
+        raise ArgumentTypeError(f"{text!r} is not a share, such as 0.01 or 1%")
+    return value
+
+
+def _number_or_percent(text: str) -> float:
+    try:
+        return float(text.removesuffix("%")) / (100 if text.endswith("%") else 1)
+    except ValueError:
+        return math.nan
 
 
 def continues_list(text: str) -> bool:

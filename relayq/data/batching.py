@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from relayq.data.images import ImageFolder
+from relayq.data.images import Images
 from relayq.data.inputs import InputTypes, as_array, convert, name_values
 from relayq.data.sources import open_dataset
 from relayq.errors import RelayqError
@@ -34,16 +34,18 @@ class Batch:
     size: int
 
 
-def batches(dataset: Any, inputs: InputTypes) -> Iterator[Batch]:
-    """Stream `dataset` once, holding one batch at a time. Raises rather than yield no batch.
+def batches(dataset: Any, inputs: InputTypes, most: float = MAX_BATCHES) -> Iterator[Batch]:
+    """Stream `dataset` once, holding one batch at a time. Raises for no batch, or more than `most`.
 
     A dataset is a path (see `open_dataset`), an array or a dict of arrays with samples on the first
     axis, or any iterable of arrays, dicts or tuples, each one sample or a batch of any size.
     """
     if isinstance(dataset, str | os.PathLike):
         dataset = open_dataset(dataset, inputs)
-    size, sample_shapes = _split_batch_axis(inputs)
-    samples = _samples(_items(dataset, size), inputs, sample_shapes, size)
+    size, sample_shapes = split_batch_axis(inputs)
+    if isinstance(dataset, Sequence | Images):
+        _check_length(len(dataset), most * size)
+    samples = _samples(items_of(dataset), inputs, sample_shapes, most * size)
     group = list(itertools.islice(samples, size))
     if not group:
         raise RelayqError(
@@ -56,7 +58,7 @@ def batches(dataset: Any, inputs: InputTypes) -> Iterator[Batch]:
         group = list(itertools.islice(samples, size))
 
 
-def _split_batch_axis(inputs: InputTypes) -> tuple[int, dict[str, Shape]]:
+def split_batch_axis(inputs: InputTypes) -> tuple[int, dict[str, Shape]]:
     """The batch size and each input's sample shape. Inputs with no common first axis make one sample."""
     shapes = {name: tuple(input_type.shape) for name, input_type in inputs.items()}
     first_axes = {shape[:1] for shape in shapes.values()}
@@ -65,11 +67,9 @@ def _split_batch_axis(inputs: InputTypes) -> tuple[int, dict[str, Shape]]:
     return 1, {name: shape[1:] if shape[:1] == (1,) else shape for name, shape in shapes.items()}
 
 
-def _items(dataset: Any, size: int) -> Iterable[Any]:
+def items_of(dataset: Any) -> Iterator[Any]:
     if isinstance(dataset, Mapping) or hasattr(dataset, "shape"):
-        return [dataset]
-    if isinstance(dataset, Sequence | ImageFolder):
-        _check_length(len(dataset), size)
+        return iter([dataset])
     try:
         return iter(dataset)
     except TypeError:
@@ -77,16 +77,16 @@ def _items(dataset: Any, size: int) -> Iterable[Any]:
         raise RelayqError(f"The dataset is a {type(dataset).__name__}, which has no items. {fix}") from None
 
 
-def _check_length(samples: int, size: int) -> None:
-    if samples > MAX_BATCHES * size:
+def _check_length(samples: int, most: float) -> None:
+    if samples > most:
         raise RelayqError(
-            f"The dataset has more than {MAX_BATCHES * size:,} samples, the limit for this model. "
+            f"The dataset has more than {most:,} samples, the limit for this model. "
             "Pass a part of it (--calib-samples): a few hundred samples are enough."
         )
 
 
 def _samples(
-    items: Iterable[Any], inputs: InputTypes, shapes: dict[str, Shape], size: int
+    items: Iterable[Any], inputs: InputTypes, shapes: dict[str, Shape], most: float
 ) -> Iterator[Arrays]:
     seen = 0
     for number, item in enumerate(items):
@@ -100,7 +100,7 @@ def _samples(
         if len(set(counts.values())) > 1:
             raise RelayqError(f"{where} has a different number of samples for each input: {counts}.")
         seen += count
-        _check_length(seen, size)
+        _check_length(seen, most)
         for row, arrays in enumerate(zip(*map(_rows, stacks.values()), strict=True)):
             sample = f"{where} (sample {row})" if count > 1 else where
             yield {

@@ -1,4 +1,4 @@
-"""Folders of photos as model inputs."""
+"""Photos as model inputs."""
 
 import math
 import random
@@ -9,36 +9,29 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageOps
 
+from relayq.data.image_files import ImageFiles
 from relayq.data.inputs import InputType
 from relayq.errors import RelayqError
 
-SUFFIXES = {
-    ".avif",
-    ".bmp",
-    ".gif",
-    ".jfif",
-    ".jpeg",
-    ".jpg",
-    ".pgm",
-    ".png",
-    ".ppm",
-    ".tif",
-    ".tiff",
-    ".webp",
-}
 IMAGENET_CROP = 0.875
 IMAGENET_MEAN = {1: (0.449,), 3: (0.485, 0.456, 0.406)}
 IMAGENET_STD = {1: (0.226,), 3: (0.229, 0.224, 0.225)}
+FITS = ("crop", "letterbox", "stretch")
+LETTERBOX_GREY = "#727272"  # 114, as YOLO pads
 
 
 @dataclass(frozen=True, kw_only=True)
 class Preprocessing:
-    """Scale the shorter side to `resize`, crop the middle, then take (pixel / 255 - mean) / std.
+    """Fit the image to the model's size, then take (pixel / 255 - mean) / std in the model's channel order.
 
-    What is None follows the ImageNet convention. A model with a uint8 input gets plain pixels.
+    "crop" scales the shorter side to `resize` and cuts out the middle. "letterbox" scales the whole image to
+    fit, and pads it with grey. "stretch" scales each side. What is None follows ImageNet, except that a
+    letterbox has mean 0 and deviation 1, as in YOLO. A model with a uint8 input gets plain pixels.
     """
 
+    fit: str = "crop"
     resize: int | None = None
+    bgr: bool = False
     mean: tuple[float, ...] | None = None
     std: tuple[float, ...] | None = None
 
@@ -59,12 +52,19 @@ class ImageReader:
         self.plain_pixels = np.dtype(input_type.dtype) == np.uint8
         if self.plain_pixels and (preprocessing.mean or preprocessing.std):
             raise RelayqError("The model takes uint8 pixels, so a mean and a deviation do not apply.")
+        self.preprocessing, self.fit = preprocessing, preprocessing.fit
+        if self.fit not in FITS:
+            raise RelayqError(f"fit is {self.fit!r}, but must be one of {', '.join(FITS)}.")
         side = min(self.height, self.width)
         self.resize = round(side / IMAGENET_CROP) if preprocessing.resize is None else preprocessing.resize
-        self.mean = preprocessing.mean or IMAGENET_MEAN[self.channels]
-        self.std = preprocessing.std or IMAGENET_STD[self.channels]
         if self.resize < side:
             raise RelayqError(f"resize is {self.resize}, but must be at least the model's {side} pixels.")
+        if preprocessing.resize is not None and self.fit != "crop":
+            raise RelayqError(f"resize is the size before a crop, so it does not apply to a {self.fit}.")
+        self.order = slice(None, None, -1 if preprocessing.bgr else 1)
+        usual = IMAGENET_MEAN[self.channels][self.order], IMAGENET_STD[self.channels][self.order]
+        mean, std = ((0.0,), (1.0,)) if self.fit == "letterbox" else usual
+        self.mean, self.std = preprocessing.mean or mean, preprocessing.std or std
         for name, values in (("mean", self.mean), ("std", self.std)):
             if len(values) not in (1, self.channels) or not all(map(math.isfinite, values)):
                 raise RelayqError(f"{name} is {values}; give one number, or one for each channel.")
@@ -74,18 +74,19 @@ class ImageReader:
     def __str__(self) -> str:
         mean, std = (",".join(f"{value:g}" for value in values) for values in (self.mean, self.std))
         values = "pixels 0 to 255" if self.plain_pixels else f"pixels 0 to 1, mean {mean}, std {std}"
-        colour = "RGB" if self.channels == 3 else "grey"
-        return f"{colour}, resize {self.resize}, centre crop {self.height}x{self.width}, {values}"
+        colour = "RGB"[self.order] if self.channels == 3 else "grey"
+        fit = f"resize {self.resize}, centre crop" if self.fit == "crop" else self.fit
+        return f"{colour}, {fit} {self.height}x{self.width}, {values}"
 
     def read(self, path: Path) -> np.ndarray:
         try:
             with Image.open(path) as image:
-                cropped = self._crop(self._eight_bit(ImageOps.exif_transpose(image), path))
+                fitted = self._fitted(self._eight_bit(ImageOps.exif_transpose(image), path))
         except RelayqError:
             raise
         except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
             raise RelayqError(f"Cannot read the image {path}: {error}. Remove or repair it.") from error
-        pixels = np.atleast_3d(np.asarray(cropped))
+        pixels = np.atleast_3d(np.asarray(fitted))[..., self.order]
         if not self.plain_pixels:
             pixels = ((pixels / 255 - self.mean) / self.std).astype(np.float32)
         return pixels.transpose(2, 0, 1) if self.channel_first else pixels
@@ -100,6 +101,14 @@ class ImageReader:
             image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
         return image.convert("RGBA").convert("RGB" if self.channels == 3 else "L")
 
+    def _fitted(self, image: Image.Image) -> Image.Image:
+        size = self.width, self.height
+        if self.fit == "stretch":
+            return image.resize(size, Image.Resampling.BILINEAR)
+        if self.fit == "letterbox":
+            return ImageOps.pad(image, size, Image.Resampling.BILINEAR, LETTERBOX_GREY)
+        return self._crop(image)
+
     def _crop(self, image: Image.Image) -> Image.Image:
         cover = max(self.width / image.width, self.height / image.height)
         scale = cover * self.resize / min(self.width, self.height)
@@ -109,37 +118,22 @@ class ImageReader:
         return scaled.crop((left, top, left + self.width, top + self.height))
 
 
-class ImageFolder:
-    """The images in a folder and below it, read as they are needed.
+class Images:
+    """Image files as a dataset, read as they are needed. If they have labels, each item has its own.
 
-    The order is shuffled, the same way each time, so that any part of a folder sorted by class is
-    a fair sample of it.
+    The order is shuffled, the same way each time, so that any part of files sorted by class is a fair sample.
     """
 
-    def __init__(
-        self, folder: Path, input_type: InputType, preprocessing: Preprocessing, limit: int | None
-    ) -> None:
-        self.reader = ImageReader(input_type, preprocessing)
-        self.paths = sorted(path for path in _files_below(folder, set()) if path.suffix.lower() in SUFFIXES)
-        if not self.paths:
-            raise RelayqError(f"The folder {folder} has no images ({' '.join(sorted(SUFFIXES))}).")
-        random.Random(0).shuffle(self.paths)
-        self.paths = self.paths[:limit]
+    def __init__(self, files: ImageFiles, reader: ImageReader, limit: int | None) -> None:
+        order = list(range(len(files.paths)))
+        random.Random(0).shuffle(order)
+        self.reader, self.class_names = reader, files.class_names
+        self.paths = [files.paths[i] for i in order[:limit]]
+        self.labels = [files.labels[i] for i in order[:limit]] if files.labels else []
 
     def __len__(self) -> int:
         return len(self.paths)
 
-    def __iter__(self) -> Iterator[np.ndarray]:
-        return map(self.reader.read, self.paths)
-
-
-def _files_below(folder: Path, visited: set[Path]) -> Iterator[Path]:
-    """Those that are not hidden. Links are followed, but into each folder only once."""
-    visited.add(folder.resolve())
-    for path in sorted(folder.iterdir()):
-        if path.name.startswith("."):
-            continue
-        if path.is_file():
-            yield path
-        elif path.is_dir() and path.resolve() not in visited:
-            yield from _files_below(path, visited)
+    def __iter__(self) -> Iterator[np.ndarray | tuple[np.ndarray, int]]:
+        samples = map(self.reader.read, self.paths)
+        return zip(samples, self.labels, strict=True) if self.labels else samples

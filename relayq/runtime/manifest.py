@@ -41,7 +41,8 @@ class Manifest:
 
     A kernel that looks up rows by an index that may be out of range also has `rows`, their number.
     `calls` lists [region, symbol, layer's name, layer's order] in the order they run. `chained` lists
-    [layer's order, symbol] for the layers that run inside a later layer's call.
+    [layer's order, symbol] for the layers that run inside a later layer's call. `preprocessing` has the
+    settings that the calibration images were read with.
     """
 
     cpu_flags: list[str] = field(default_factory=list)
@@ -50,6 +51,8 @@ class Manifest:
     calls: list[Any] = field(default_factory=list)
     device: str | None = None
     chained: list[Any] = field(default_factory=list)
+    outputs: list[Any] | None = None
+    preprocessing: dict[str, Any] | None = None
 
     def text(self) -> str:
         return json.dumps({"version": _VERSION, **asdict(self)}, separators=(",", ":"))
@@ -72,17 +75,12 @@ class Manifest:
     def add(self, other: "Manifest") -> None:
         self.cpu_flags = sorted({*self.cpu_flags, *other.cpu_flags})
         self.inputs = self.inputs or other.inputs
+        self.outputs = self.outputs or other.outputs
+        self.preprocessing = self.preprocessing or other.preprocessing
         self.device = self.device or other.device
         self.chained += other.chained
         self.kernels.update(other.kernels)
         self.calls = sorted(self.calls + other.calls, key=lambda call: call[0])
-
-    def ports(self) -> tuple[Port, ...] | None:
-        if self.inputs is None:
-            return None
-        return tuple(
-            Port(name, None if shape is None else tuple(shape), dtype) for name, shape, dtype in self.inputs
-        )
 
     def check_cpu(self, module: str) -> None:
         """Refuse a module that would stop this process with an illegal instruction."""
@@ -91,6 +89,12 @@ class Manifest:
                 f"{module} was compiled for a CPU with {', '.join(missing)}, which this CPU lacks. "
                 "Compile it on this machine, or for a CPU that both match, such as cpu:haswell."
             )
+
+
+def ports(stored: list[Any] | None) -> tuple[Port, ...]:
+    return tuple(
+        Port(name, None if shape is None else tuple(shape), dtype) for name, shape, dtype in stored or ()
+    )
 
 
 def as_stored(text: str) -> bytes:

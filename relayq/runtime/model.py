@@ -19,7 +19,7 @@ from relayq.runtime import inputs, installed
 from relayq.runtime.cuda.dlpack import GpuInput
 from relayq.runtime.cuda.toolkit import keeping_current_gpu, require_gpu
 from relayq.runtime.executor import Executor, Port
-from relayq.runtime.manifest import Manifest
+from relayq.runtime.manifest import Manifest, ports
 from relayq.runtime.module_file import read_manifest
 from relayq.runtime.poison import is_poisoned
 from relayq.runtime.threads import Pool, ThreadChoice, thread_count
@@ -38,7 +38,8 @@ class Model:
     """
 
     def __init__(self, executor: Executor, manifest: Manifest, pool: Pool, threads: int | None) -> None:
-        self.inputs: tuple[Port, ...] = manifest.ports() or executor.inputs
+        self.inputs: tuple[Port, ...] = ports(manifest.inputs) or executor.inputs
+        self.outputs, self.preprocessing = ports(manifest.outputs), manifest.preprocessing
         self.device = manifest.device
         self.threads = thread_count(threads)
         self._executor, self._manifest, self._pool = executor, manifest, pool

@@ -190,7 +190,7 @@ def test_cut_and_pickled_files_are_refused(tmp_path, save):
 
 def test_image_options_are_not_silently_ignored_for_arrays(tmp_path):
     np.save(tmp_path / "data.npy", SAMPLES)
-    with pytest.raises(RelayqError, match="image folders only"):
+    with pytest.raises(RelayqError, match="images only"):
         open_dataset(tmp_path / "data.npy", ONE_INPUT, Preprocessing(mean=(0.5,)))
 
 

@@ -25,6 +25,7 @@ from relayq.quantizer.calibrate.probe import Probes
 from relayq.quantizer.calibrate.search import apportion, cheapest
 from relayq.quantizer.runner import Sample, run_on
 from relayq.quantizer.workers import progress
+from relayq.runtime.executor import Port
 
 # With no budget from the user, an error up to TOLERATED is left alone. Otherwise the guard spends up to
 # FLOAT_SHARE of the multiply-adds to get it under GOAL, and whatever it takes to get it under LIMIT.
@@ -227,4 +228,5 @@ def _as_loaded(compiled: Compiled, graph: Graph) -> Callable[..., Any]:
         outputs = compiled(*ordered)[: len(graph.outputs)]
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
+    model.inputs = tuple(Port(x.name, x.shape, x.dtype) for x in inputs)  # type: ignore[attr-defined]
     return model

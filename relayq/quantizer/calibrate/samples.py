@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from relayq.data import ImageFolder
+from relayq.data import Images
 from relayq.graph.node import Graph
 from relayq.quantizer.runner import Sample, samples_of
 
@@ -30,7 +30,7 @@ class Samples:
         unread = samples_of(dataset, graph)
         # Data that does not fit the model is refused here, before anything is compiled.
         self._batches = itertools.chain([next(unread)], unread)
-        self.expected = len(dataset) if isinstance(dataset, np.ndarray | list | ImageFolder) else None
+        self.expected = len(dataset) if isinstance(dataset, np.ndarray | list | Images) else None
         self.count = 0
         self.are_all_zero = True
         self.revisited: list[Sample] = []

@@ -1,0 +1,1 @@
+"""How good a built module is on the user's own data."""
