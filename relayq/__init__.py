@@ -17,7 +17,7 @@ _NAMES = {
     "api": (
         *("annotate", "build", "calibrate", "findings", "float_begin", "float_end", "from_onnx", "layers"),
         *("partition_conversions", "prerequisite_optimize", "quantize", "realize", "register_rule"),
-        "compress_weights",
+        *("compress_weights", "to_stock_ops"),
     ),
     "stock": ("partition", "quantize_context", "register_annotate_function", "register_partition_function"),
     "numerics": ("fake_quantize",),

@@ -160,6 +160,12 @@ def partition_conversions(mod: Any, quantized_dtypes: Any = None, ensure_fully_i
     return host.lower_stages(graph, split_conversions(graph, ensure_fully_integral))
 
 
+def to_stock_ops(mod: Any, params: Any = None) -> Any:
+    """The same network in TVM's own integer ops, for a backend that matches those (BYOC)."""
+    host = hosts.current()
+    return host.lower(host.lift(mod, params), stock=True)
+
+
 def layers(mod: Any, params: Any = None) -> list[LayerInfo]:
     """The layer table: a row for each weighted layer, convolutions first."""
     return layer_table(hosts.current().lift(mod, params))
@@ -205,6 +211,5 @@ def build(mod: Any, target: Any = "cpu", log: PathLike | None = None, params: An
     """Compile a module, quantized or float, with the best records of a tuning `log` if there is one."""
     host = hosts.current()
     from relayq import library
-    from relayq.hosts import target as targets
 
-    return library.Library(host.lift(mod, params), targets.parse(target), log)
+    return library.Library(host.lift(mod, params), target, log)

@@ -4,6 +4,7 @@ import functools
 import shutil
 import tempfile
 from contextlib import nullcontext
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -13,28 +14,32 @@ from relayq.files import PathLike, atomic_write, check_writable
 from relayq.graph import Graph
 from relayq.hosts import lowering
 from relayq.hosts import target as targets
-from relayq.runtime.manifest import Manifest
+from relayq.hosts.cpu_check import for_generations
+from relayq.hosts.linkers import cross_compiler
 from relayq.runtime.model import Model, load
 from relayq.runtime.threads import POOL_SOURCE
 from relayq.tuning.api import apply_log
 
 
 class Library:
-    """`compiled` is TVM's own object: what `relay.build` or `tvm.compile` returns."""
+    """`compiled` is TVM's own object: what `relay.build` or `tvm.compile` returns.
+
+    Several `targets` are generations of CPU, the most demanding first. `target` is the least.
+    """
 
     def __init__(self, graph: Graph, target: Any, log: Any = None) -> None:
-        self.target = target
+        self.targets = targets.parse_all(target)
+        self.target = self.targets[-1]
         names = graph.attrs.get("output_names") or map("output{}".format, range(len(graph.outputs)))
-        self._summary = Manifest(
-            cpu_flags=targets.cpu_flags(target),
-            inputs=[lowering.port(x.name, x.type) for x in graph.inputs],
-            outputs=[lowering.port(name, x.type) for name, x in zip(names, graph.outputs, strict=False)],
-            device=targets.device(target),
-            preprocessing=graph.attrs.get("preprocessing"),
-        )
         tuned = apply_log(log) if log else nullcontext()
-        with lowering.collect_manifests() as self.manifest, tuned:
-            self.compiled = hosts.current().build(graph, target)
+        with for_generations(self.targets), lowering.collect_manifests() as self.manifest, tuned:
+            self._summary = replace(
+                lowering.manifest_for(self.target),
+                inputs=[lowering.port(x.name, x.type) for x in graph.inputs],
+                outputs=[lowering.port(name, x.type) for name, x in zip(names, graph.outputs, strict=False)],
+                preprocessing=graph.attrs.get("preprocessing"),
+            )
+            self.compiled = hosts.current().build(graph, self.target)
         self.manifest.add(self._summary)
 
     def export_library(self, path: PathLike, **options: Any) -> None:
@@ -43,13 +48,9 @@ class Library:
         `options` are those of TVM's `export_library`, such as `cc` for a cross compiler.
         """
         check_writable(path)
-        linker = targets.cross_compiler(self.target)
-        if linker and Path(path).suffix != ".tar" and not {"cc", "fcompile"} & set(options):
-            if not shutil.which(linker):
-                raise RelayqError(
-                    f"Linking for this target needs {linker}. Install it, or export a .tar file."
-                )
-            options["cc"] = linker
+        needs_linker = Path(path).suffix != ".tar" and not {"cc", "fcompile"} & set(options)
+        if needs_linker and targets.is_foreign(self.target):
+            options["cc"] = cross_compiler(targets.triple(self.target))
         if Path(path).suffix != ".tar" and "fcompile" not in options:
             options.setdefault("options", ["-Wl,--strip-debug"])
         # On a full disk LLVM ends the process, so it must not have begun anything in the user's folder.
@@ -69,12 +70,13 @@ class Library:
         """What is linked in beside TVM's code: the summary, and on a CPU the thread pool."""
         summary = folder / "relayq_manifest.c"
         summary.write_text(self._summary.c_source(), "ascii")
-        return [summary, POOL_SOURCE] if self._summary.device == "cpu" else [summary]
+        has_pool = self.target.kind.name == "llvm" and "linux" in targets.triple(self.target)
+        return [summary, POOL_SOURCE] if has_pool else [summary]
 
     @functools.cached_property
     def model(self) -> Model:
         """The module, running in this process."""
-        if targets.cross_compiler(self.target):
+        if targets.is_foreign(self.target):
             raise RelayqError("This module is for another kind of CPU. Export it, and run it there.")
         self.manifest.check_cpu("This module")
         with tempfile.TemporaryDirectory(prefix="relayq-") as folder:

@@ -79,7 +79,11 @@ def _layers(parser: argparse.ArgumentParser) -> None:
 def _compile(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("-o", "--output", type=Path, required=True, metavar="model.so")
-    add("--target", default="cpu", help="cpu (this machine; the default), cpu:haswell, cuda or cuda:sm_75")
+    add(
+        "--target",
+        default="cpu",
+        help="cpu (this machine; the default), cpu:haswell,znver4, cuda or cuda:sm_75",
+    )
     add("--report", type=Path, action="append", default=[], metavar="FILE", help="a .json or .html report")
     add("--tune", type=values.seconds, metavar="10m", help="spend this long on finding faster kernels")
     add("--log", type=Path, metavar="tune.log", help="the tuning log to build with, and for --tune to extend")

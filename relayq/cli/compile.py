@@ -22,7 +22,8 @@ def run(args: Namespace) -> Any:
     """Returns the quantized module."""
     started = time.perf_counter()
     log = _check_arguments(args)
-    config, dataset, target = common.configuration(args), common.dataset(args), _target(args.target)
+    config, dataset, target = common.configuration(args), common.dataset(args), args.target
+    _check_target(target)
     if log:
         _check_tuning(args, target, log)
     shapes = dict(args.shape)
@@ -82,20 +83,23 @@ def _check_arguments(args: Namespace) -> Path | None:
 
 def _check_tuning(args: Namespace, target: Any, log: Path) -> None:
     """Refuse a wrong log or a device that is not there before calibrating, rather than after."""
+    from relayq.hosts import target as targets
     from relayq.tuning import devices
     from relayq.tuning.log import read
 
     if log.exists():
         read(log)
     if args.tune:
-        devices.find(target, None, args.tracker, args.device_key)
+        devices.find(targets.parse(target), None, args.tracker, args.device_key)
 
 
-def _target(name: str) -> Any:
+def _check_target(name: str) -> None:
     hosts.current()
     from relayq.hosts import target as targets
+    from relayq.hosts.linkers import cross_compiler
 
-    target = targets.parse(name)
+    target = targets.parse_all(name)[0]
     if targets.device(target) == "cuda":
         require_nvcc()
-    return target
+    if targets.is_foreign(target):
+        cross_compiler(targets.triple(target))

@@ -14,7 +14,13 @@ from relayq.graph.view import View
 
 NO_WINDOW = Window.of(())
 
-_CORE_ATTRS = ("window", "groups", "kind", "axis", "packing")
+_CORE_ATTRS = {
+    "conv": ("window", "groups"),
+    "pool": ("window", "kind"),
+    "scatter": ("kind",),
+    **dict.fromkeys(("concat", "gather"), ("axis",)),
+    **dict.fromkeys(("packed_matmul", "packed_gather"), ("packing",)),
+}
 
 
 @storable
@@ -159,7 +165,7 @@ class Layer:
                 values.append(read(self.operands[step.args[0]]))
             elif step.op == "core":
                 assert self.core
-                attrs = {name: getattr(self.core, name) for name in _CORE_ATTRS}
+                attrs = {name: getattr(self.core, name) for name in _CORE_ATTRS[self.core.op]}
                 values.append(Node(self.core.op, tuple(map(read, self.arguments)), result, attrs))
             elif step.op.startswith("row_"):
                 total = b.reduce(step.op.removeprefix("row_"), values[step.args[0]], [-1])

@@ -16,6 +16,7 @@ P = ParamSpec("P")
 
 _HOST_OPS = frozenset({"input", "const", "opaque", "item"})
 _MARKERS = frozenset({"float_begin", "float_end"})
+_COMPOUND = frozenset({"fma", "exp2_gate", "erf_gate", "narrow", "quantize", "dequantize"})
 
 
 class Form(Enum):
@@ -25,6 +26,7 @@ class Form(Enum):
     ANNOTATED = LIFTED - _MARKERS
     SIMULATED = ANNOTATED - {"mark"}
     FUSED = _HOST_OPS | _MARKERS | {"layer", "scan", "scatter", "mark"}
+    PLAIN = SIMULATED - {"layer", "scan", "strided", "pool", "packed_matmul", "packed_gather"} - _COMPOUND
     PLANNED = _HOST_OPS | {"kernel"}
 
 

@@ -17,8 +17,10 @@ from typing import Any, Protocol
 from relayq import kernels
 from relayq.graph import Graph, Node, TensorType, codec
 from relayq.hosts import target as targets
+from relayq.hosts.cpu_check import current_generations
 from relayq.hosts.encoding import ORIGIN
 from relayq.hosts.lifting import Type, flatten
+from relayq.kernels.cpu.generations import plan_for_each
 from relayq.kernels.kernel import import_backend
 from relayq.runtime.executor import Port
 from relayq.runtime.manifest import Manifest
@@ -124,7 +126,8 @@ def read_kernel(description: str) -> kernels.Kernel:
 
 def plan_region(region: Graph, number: int, target: Any) -> tuple[Graph, Manifest]:
     """A region as kernels for a target, and what the compiled module should record about them."""
-    planned = kernels.plan(region, target)
+    generations = current_generations()
+    planned = plan_for_each(region, generations) if generations else kernels.plan(region, target)
     manifest = manifest_for(target)
     for node in planned.nodes:
         if node.op == "kernel":
@@ -142,7 +145,9 @@ def plan_region(region: Graph, number: int, target: Any) -> tuple[Graph, Manifes
 
 
 def manifest_for(target: Any) -> Manifest:
-    return Manifest(targets.cpu_flags(target), device=targets.device(target))
+    each = [targets.cpu_flags(x) for x in current_generations()]
+    common = sorted(set(targets.cpu_flags(target)).intersection(*each))
+    return Manifest(common, device=targets.device(target), generations=each)
 
 
 def collect_manifests() -> AbstractContextManager[Manifest]:
@@ -169,7 +174,8 @@ def port(name: str, declared: Type) -> Port:
 
 
 def _describe(node: Node) -> dict[str, Any]:
-    kernel = node.attrs["kernel"]
+    whole = node.attrs["kernel"]
+    kernel = next(iter(whole.alternatives), whole)
     stages = [stage.kernel for stage in kernel.loop.stages] if kernel.loop else [kernel]
     layer = max(stages, key=lambda stage: (bool(stage.layer.core), stage.macs)).layer
     is_conv = layer.core and layer.core.op == "conv"
@@ -177,6 +183,7 @@ def _describe(node: Node) -> dict[str, Any]:
     precision = layer.dtype(layer.arguments[1]) if is_conv else node.dtype
     return {
         "name": kernel.name,
+        **({"generations": whole.generations} if whole.generations else {}),
         "macs": kernel.macs if is_conv or packing else 0,
         "precision": f"int{packing.bits}" if packing else precision,
         "arguments": [(each.shape, each.dtype, each.is_const) for each in (*node.inputs, node)],

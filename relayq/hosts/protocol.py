@@ -10,8 +10,10 @@ class Host(Protocol):
     def lift(self, mod: Any, params: Any = None) -> Graph:
         """The module's main function as a graph, with `params` as constants. `mod` is left as it is."""
 
-    def lower(self, graph: Graph) -> Any:
-        """An IRModule that stock TVM builds for any target, and that lifts back to the same graph."""
+    def lower(self, graph: Graph, stock: bool = False) -> Any:
+        """An IRModule that TVM builds for any target. It lifts back to the same graph, unless it is to have
+        only TVM's `stock` ops.
+        """
 
     def lower_stages(self, whole: Graph, stages: Mapping[str, Graph]) -> Any:
         """An IRModule with a function for each stage of `whole`, and a main function that chains them."""

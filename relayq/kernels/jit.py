@@ -57,7 +57,7 @@ def _compile_kernels(kernels: Iterable[Kernel], target: Any) -> dict[Kernel, Cal
         functions = {kernel: function for kernel, function in found.items() if function}
         missing = [kernel for kernel in found if kernel not in functions]
         for first in range(0, len(missing), KERNELS_A_MODULE):
-            named = {f"kernel{i}": x for i, x in enumerate(missing[first : first + KERNELS_A_MODULE])}
+            named = {f"relayq_kernel{i}": x for i, x in enumerate(missing[first : first + KERNELS_A_MODULE])}
             tensors = {name: kernel.tensors(threaded=False) for name, kernel in named.items()}
             # TVM's checks of each argument are slow to compile. `_on_device` stands in for them.
             with tvm.transform.PassContext(config=tir.NO_ARGUMENT_CHECKS):

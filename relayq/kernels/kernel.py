@@ -8,6 +8,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import reduce
 from typing import TYPE_CHECKING, Any, Protocol
 
 from tvm import te
@@ -29,6 +30,8 @@ Knobs = Mapping[str, int]
 Space = Mapping[str, tuple[int, ...]]
 
 FLAG = TensorType((1,), "int32")
+GENERATION = "relayq_generation"
+"""The function that returns the number of the generation of CPU that a module runs on."""
 
 GENERATORS: dict[str, Generator] = {}
 
@@ -83,18 +86,27 @@ class Generator(ABC):
 @storable
 @dataclass(frozen=True)
 class Kernel:
-    """With a `loop`, it runs that loop's kernels, and `layer` only describes its inputs and its result."""
+    """With a `loop`, it runs that loop's kernels, and `layer` only describes its inputs and its result.
+
+    In a module for several `generations` of CPU, it does its work only on those that it names.
+    """
 
     name: str
     layer: Layer
     machine: Any
     care: Care = NO_CARE
     loop: Loop | None = None
+    generations: tuple[int, ...] = ()
 
     @property
     def description(self) -> str:
-        """What a tuning log knows it by. Care has no bearing on which knobs are best."""
-        return codec.dumps(replace(self, care=NO_CARE))
+        """What a tuning log knows it by. Care and generations have no bearing on which knobs are best."""
+        return codec.dumps(replace(self, care=NO_CARE, generations=()))
+
+    @property
+    def alternatives(self) -> list[Kernel]:
+        """Its stages, if each is for other generations of CPU."""
+        return [stage.kernel for stage in self.loop.stages if stage.kernel.generations] if self.loop else []
 
     @property
     def inputs(self) -> tuple[TensorType, ...]:
@@ -150,7 +162,11 @@ class Kernel:
 
     def write(self, k: Builder, knobs: Knobs, inputs: Sequence[Memory], output: Memory) -> None:
         """Add its code to what `k` is building."""
-        if self.loop:
+        if self.generations:
+            running = tir.T.call_pure_extern("int32", GENERATION)
+            with k.when(reduce(tir.T.Or, (tir.T.EQ(running, index(n)) for n in self.generations))):
+                replace(self, generations=()).write(k, knobs, inputs, output)
+        elif self.loop:
             self.loop.write(k, self, knobs, inputs, output)
         else:
             for tiles in GENERATORS[self.name].tiles(k, self.layer, self.machine, knobs, inputs, output):

@@ -1,7 +1,7 @@
 """Knobs that come from a log, which may be older than the kernel that they are for."""
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from relayq.errors import RelayqError
@@ -31,9 +31,17 @@ def is_in_space(knobs: Knobs, space: Space) -> bool:
     )
 
 
-def emit_with(kernel: Kernel, inputs: Sequence[Any], knobs: Knobs | None) -> Any:
-    """The kernel with these knobs if they fit it, and otherwise with its defaults."""
-    if knobs and is_in_space(knobs, kernel.space()):
+def emit_with(
+    kernel: Kernel, inputs: Sequence[Any], look_up: Callable[[Kernel], Knobs | None], threaded: bool = True
+) -> Any:
+    """The kernel with the knobs that are found for it if they fit, and otherwise with its defaults."""
+
+    def fitting(each: Kernel) -> Knobs:
+        knobs = look_up(each)
+        return knobs if knobs and is_in_space(knobs, each.space()) else {}
+
+    knobs = kernel.loop.by_stage(fitting) if kernel.loop and kernel.alternatives else fitting(kernel)
+    if knobs:
         with contextlib.suppress(RelayqError):
-            return kernel.emit(inputs, knobs)
-    return kernel.emit(inputs)
+            return kernel.emit(inputs, knobs, threaded)
+    return kernel.emit(inputs, None, threaded)

@@ -60,12 +60,12 @@ class Loop:
         return self.turns * max(self.samples, 1) * sum(products)
 
     def space(self) -> Space:
-        return self._by_stage(Kernel.space)
+        return self.by_stage(Kernel.space)
 
     def defaults(self) -> Knobs:
-        return self._by_stage(Kernel.defaults)
+        return self.by_stage(Kernel.defaults)
 
-    def _by_stage(self, settings: Callable[[Kernel], Any]) -> dict[str, Any]:
+    def by_stage(self, settings: Callable[[Kernel], Any]) -> dict[str, Any]:
         """The knobs of a lone stage, or else of those that have a core, each named after its stage."""
         kernels = [stage.kernel for stage in self.stages]
         return {

@@ -22,7 +22,10 @@ MAX_ELEMENTS = 2**30
 def backend_for(target: Any) -> Any:
     """The package with the target's kernels."""
     if target.kind.name not in BACKENDS:
-        raise RelayqError(f"relayq has kernels for llvm and cuda targets, not for {target.kind.name}.")
+        raise RelayqError(
+            f"relayq has no kernels of its own for {target.kind.name}. Build at opt_level 1 or more, "
+            "or call relayq.to_stock_ops first."
+        )
     return import_backend(BACKENDS[target.kind.name])
 
 

@@ -82,7 +82,17 @@ def in_section(body: Stmt, section: str, content: bytes) -> Stmt:
     symbol = f"relayq_data_{hashlib.sha256(content).hexdigest()[:16]}"
     escaped = "".join(f"\\{byte:02X}" for byte in content)
     source = f'@{symbol} = weak constant [{len(content)} x i8] c"{escaped}", section "{section}", align 1\n'
+    return with_llvm(body, source)
+
+
+def with_llvm(body: Stmt, source: str) -> Stmt:
+    """Link LLVM IR into the module that `body` is compiled into. Its functions are inlined."""
     return T.AttrStmt(T.const(0, "int32"), "pragma_import_llvm", text(source), body)
+
+
+def outlined(body: Stmt, name: str) -> Stmt:
+    """As a call of a function of its own, which is never inlined."""
+    return T.AttrStmt(T.const(0, "int32"), "compute_scope", text(name), body)
 
 
 def raised(message: str) -> Stmt:
@@ -94,6 +104,7 @@ def raised(message: str) -> Stmt:
     return T.SeqStmt([T.Evaluate(record), T.Evaluate(T.tvm_throw_last_error())])
 
 
+IS_ENTRY = "tirx.is_entry_func" if _CURRENT else "tir.is_entry_func"
 NO_ARGUMENT_CHECKS = {"tirx.disable_assert" if _CURRENT else "tir.disable_assert": True}
 """The setting of a `PassContext`."""
 

@@ -10,7 +10,7 @@ from relayq.graph.node import Graph, LayerInfo, Node
 from relayq.graph.recurrent import Operands
 from relayq.graph.verify import Form, gives
 from relayq.passes.layer_table import by_index, by_name, layer_table, number_layers
-from relayq.passes.marks import mark_tensors
+from relayq.passes.marks import INTEGRAL, mark_tensors
 from relayq.passes.simplify import simplify, without
 
 # Longer sums of 8-bit products could overflow int32.
@@ -34,6 +34,8 @@ def annotate(graph: Graph, config: QConfig) -> Graph:
         return node.with_attrs(info=replace(node.info, precision=precision, reason=reason))
 
     graph = graph.rewrite(decide)
+    if config.partition_conversions == "fully_integral":
+        graph = replace(graph, attrs={**graph.attrs, INTEGRAL: True})
     return graph if imported else mark_tensors(graph)
 
 

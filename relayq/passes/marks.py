@@ -25,6 +25,8 @@ MASK_SIZE = 1000
 SHORT_SUM = 128
 FOR_RUNTIMES = "for_runtimes"
 """The attribute of a graph that is to be exported to other runtimes."""
+INTEGRAL = "integral"
+"""The attribute of a graph that may store no float tensor between its layers."""
 
 
 def is_quantized(node: Node) -> bool:
@@ -36,7 +38,9 @@ def is_quantized(node: Node) -> bool:
 def mark_tensors(graph: Graph) -> Graph:
     """Put a `mark` on each tensor to round. Those that an 8-bit layer multiplies are `required`."""
     for_runtimes = graph.attrs.get(FOR_RUNTIMES, False)
-    policy = _RuntimePolicy(graph) if for_runtimes else _Policy(graph)
+    policy = (_RuntimePolicy if for_runtimes else _IntegralPolicy if graph.attrs.get(INTEGRAL) else _Policy)(
+        graph
+    )
     copies: dict[Node, Node] = {}
     marks: dict[Node, Node] = {}
 
@@ -103,6 +107,18 @@ class _Policy:
             if node in self.required or any(map(is_quantized, users[node])):
                 return True
         return False
+
+
+class _IntegralPolicy(_Policy):
+    """Every stored tensor is rounded, whether or not that saves time."""
+
+    def __init__(self, graph: Graph) -> None:
+        super().__init__(graph)
+        stored = (x for x in self.groups if x in self.between_layers and kind(x) is not Kind.VIEW)
+        self.required |= {x for x in stored if x.dtype == "float32" and not self._moves_into_layer(x)}
+
+    def reads_rounded(self, user: Node, source: Node) -> bool:
+        return source.op != "input"
 
 
 class _RuntimePolicy(_Policy):

@@ -7,6 +7,7 @@ from relayq.graph import build as b
 from relayq.graph.layer import Operand, Step
 from relayq.graph.node import Graph, Node, TensorType, post_order
 from relayq.graph.view import View
+from relayq.passes.marks import INTEGRAL
 
 STAGES = ("quantize_inputs", "quantized_main", "dequantize_outputs")
 
@@ -79,13 +80,21 @@ def _apart(node: Node) -> Node:
 
 
 def _check_integral(graph: Graph, core: list[Node]) -> None:
-    for node in core:
-        if not node.is_const and any(_is_float(x) and not x.is_const for x in (node, *node.inputs)):
-            culprit = f"layer {node.info.name!r}" if node.info else str(node)
-            raise RelayqError(
-                f'partition_conversions="fully_integral" cannot be met: {culprit} has a float tensor. '
-                'Calibrate with a dataset and skip no layer, or use "enabled".'
-            )
+    floats = [
+        x for x in core if not x.is_const and any(_is_float(y) and not y.is_const for y in (x, *x.inputs))
+    ]
+    if not floats:
+        return
+    layers = [node.info for node in floats if node.info]
+    if skipped := next((info for info in layers if info.precision != "int8"), None):
+        cause = f"layer {skipped.name!r} is in float ({skipped.reason})"
+    elif getattr(graph.attrs.get("findings"), "mode", "") == "dynamic":
+        cause = "ranges that are measured at run time are floats, so it needs a dataset"
+    elif not graph.attrs.get(INTEGRAL):
+        cause = "the module was quantized without that option, and stores some tensors in float"
+    else:
+        cause = f"{f'layer {layers[0].name!r}' if layers else floats[0]} needs a float tensor"
+    raise RelayqError(f'partition_conversions="fully_integral" cannot be met: {cause}. Or use "enabled".')
 
 
 def _between(graph: Graph, inputs: tuple[Node, ...], outputs: tuple[Node, ...]) -> Graph:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -111,7 +112,7 @@ def make_report(qmod: Any, library: Library, model: str = "model") -> Report:
     findings, manifest, times = relayq.findings(qmod), library.manifest, _time_kernels(library)
     measured = {layer.order: layer for layer in findings.layers} if findings else {}
     # A layer may take several kernels; the one that multiplies most names it.
-    by_work = sorted(manifest.calls, key=lambda call: manifest.kernels[call[1]]["macs"])
+    by_work = sorted(manifest.calls_here(), key=lambda call: manifest.kernels[call[1]]["macs"])
     kernels = {order: manifest.kernels[symbol]["name"] for _, symbol, _, order in by_work}
     kernels |= {order: manifest.kernels[symbol]["name"] for order, symbol in manifest.chained}
     spent: dict[int | None, float] = {}
@@ -120,7 +121,7 @@ def make_report(qmod: Any, library: Library, model: str = "model") -> Report:
     return Report(
         model=model,
         host=host_name(),
-        target=_short_name(library.target),
+        target=_short_name(library.targets),
         layers=tuple(
             LayerRow(info, measured.get(info.order), kernels.get(info.order), spent.get(info.order))
             for info in relayq.layers(qmod)
@@ -130,11 +131,12 @@ def make_report(qmod: Any, library: Library, model: str = "model") -> Report:
     )
 
 
-def _short_name(target: Any) -> str:
+def _short_name(targets: Sequence[Any]) -> str:
     """As `--target` takes it."""
-    if target.kind.name == "cuda":
-        return f"cuda:{target.attrs['arch']}"
-    return f"cpu:{target.attrs.get('mcpu', 'generic')}"
+    kind = targets[0].kind.name
+    if kind == "cuda":
+        return f"cuda:{targets[0].attrs['arch']}"
+    return f"cpu:{','.join(x.attrs.get('mcpu', 'generic') for x in targets)}" if kind == "llvm" else kind
 
 
 def _time_kernels(library: Library) -> list[KernelTime] | None:

@@ -42,7 +42,8 @@ class Manifest:
     A kernel that looks up rows by an index that may be out of range also has `rows`, their number.
     `calls` lists [region, symbol, layer's name, layer's order] in the order they run. `chained` lists
     [layer's order, symbol] for the layers that run inside a later layer's call. `preprocessing` has the
-    settings that the calibration images were read with.
+    settings that the calibration images were read with. A module for several CPUs has the flags of each
+    in `generations`, the best first, and a kernel that only some of them run has their numbers, from 1.
     """
 
     cpu_flags: list[str] = field(default_factory=list)
@@ -53,6 +54,7 @@ class Manifest:
     chained: list[Any] = field(default_factory=list)
     outputs: list[Any] | None = None
     preprocessing: dict[str, Any] | None = None
+    generations: list[list[str]] = field(default_factory=list)
 
     def text(self) -> str:
         return json.dumps({"version": _VERSION, **asdict(self)}, separators=(",", ":"))
@@ -78,13 +80,20 @@ class Manifest:
         self.outputs = self.outputs or other.outputs
         self.preprocessing = self.preprocessing or other.preprocessing
         self.device = self.device or other.device
+        self.generations = self.generations or other.generations
         self.chained += other.chained
         self.kernels.update(other.kernels)
         self.calls = sorted(self.calls + other.calls, key=lambda call: call[0])
 
+    def calls_here(self) -> list[Any]:
+        """Those of the generation that this CPU runs."""
+        fitting = (number for number, flags in enumerate(self.generations, 1) if not missing_flags(flags))
+        number = next(fitting, 1)
+        return [call for call in self.calls if number in self.kernels[call[1]].get("generations", [number])]
+
     def check_cpu(self, module: str) -> None:
         """Refuse a module that would stop this process with an illegal instruction."""
-        if missing := missing_flags(self.cpu_flags):
+        if missing := min(map(missing_flags, self.generations or [self.cpu_flags]), key=len):
             raise RelayqError(
                 f"{module} was compiled for a CPU with {', '.join(missing)}, which this CPU lacks. "
                 "Compile it on this machine, or for a CPU that both match, such as cpu:haswell."

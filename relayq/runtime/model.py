@@ -18,7 +18,7 @@ from relayq.errors import RelayqError
 from relayq.runtime import inputs, installed
 from relayq.runtime.cuda.dlpack import GpuInput
 from relayq.runtime.cuda.toolkit import keeping_current_gpu, require_gpu
-from relayq.runtime.executor import Executor, Port
+from relayq.runtime.executor import DEVICE_TYPES, Executor, Port
 from relayq.runtime.manifest import Manifest, ports
 from relayq.runtime.module_file import read_manifest
 from relayq.runtime.poison import is_poisoned
@@ -115,6 +115,10 @@ def load(path: str | os.PathLike[str], threads: int | None = None) -> Model:
     """
     manifest = read_manifest(Path(path))
     manifest.check_cpu(str(path))
+    if manifest.device not in DEVICE_TYPES:
+        raise RelayqError(
+            f"{path} is for {manifest.device}. Load it with a TVM runtime that has that device."
+        )
     if manifest.device != "cuda":
         system.undo_tvm_pinning()
         return _open(Path(path), manifest, threads)

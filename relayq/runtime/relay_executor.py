@@ -1,4 +1,4 @@
-"""Runs Relay's compiled modules: the graph executor, or the VM for control flow and dynamic shapes."""
+"""Runs Relay's compiled modules: the graph executor, the AOT executor, or the VM."""
 
 import json
 from collections.abc import Callable, Sequence
@@ -35,24 +35,26 @@ class _RelayExecutor:
         return run
 
 
-class GraphExecutor(_RelayExecutor):
+class _StaticExecutor(_RelayExecutor):
+    """One whose inputs and outputs stay where they are. `fed` has the name of each input, by its index."""
+
     symbol_prefix = "tvmgen_default_fused_"
 
     def __init__(self, factory: capi.Module, device: str) -> None:
         # The factory is let go, since it holds a second copy of the weights.
         super().__init__(capi.function("runtime.ModuleGetImport")(factory, 0), device)
-        graph, weights = json.loads(factory["get_graph_json"]()), factory["get_graph_params"]()
         self.module = factory["default"](self.device)
-        is_weight, string = capi.function("runtime.MapCount"), capi.function("runtime.String")
-        names = [graph["nodes"][node]["name"] for node in graph["arg_nodes"]]
-        fed = {index: name for index, name in enumerate(names) if not is_weight(weights, string(name))}
+        fed, outputs = self.fed(factory), self.module["get_num_outputs"]()
         self.buffers: list[capi.Tensor] = [self.module["get_input"](index) for index in fed]
-        self.results: list[capi.Tensor] = [self.module["get_output"](i) for i in range(len(graph["heads"]))]
+        self.results: list[capi.Tensor] = [self.module["get_output"](i) for i in range(outputs)]
         self.inputs = tuple(
             Port(name, buffer.shape, buffer.dtype.name)
             for name, buffer in zip(fed.values(), self.buffers, strict=True)
         )
         self.run = self.module["run"].bind()
+
+    def fed(self, factory: capi.Module) -> dict[int, str]:
+        raise NotImplementedError
 
     def set_inputs(self, arrays: Sequence[Any]) -> None:
         for buffer, array in zip(self.buffers, arrays, strict=True):
@@ -60,6 +62,21 @@ class GraphExecutor(_RelayExecutor):
 
     def outputs(self, on_gpu: bool = False) -> Any:
         return tuple(_read(result, on_gpu) for result in self.results)
+
+
+class AotExecutor(_StaticExecutor):
+    def fed(self, factory: capi.Module) -> dict[int, str]:
+        return {
+            index: self.module["get_input_name"](index) for index in range(self.module["get_num_inputs"]())
+        }
+
+
+class GraphExecutor(_StaticExecutor):
+    def fed(self, factory: capi.Module) -> dict[int, str]:
+        graph, weights = json.loads(factory["get_graph_json"]()), factory["get_graph_params"]()
+        is_weight, string = capi.function("runtime.MapCount"), capi.function("runtime.String")
+        names = [graph["nodes"][node]["name"] for node in graph["arg_nodes"]]
+        return {index: name for index, name in enumerate(names) if not is_weight(weights, string(name))}
 
 
 class CudaGraphExecutor(GraphExecutor):
@@ -106,6 +123,8 @@ def open_library(path: Path, device: str) -> Executor:
 
 
 def start(module: capi.Module, device: str) -> Executor:
-    if not module.find("get_graph_json"):
+    if module.find("vm_load_executable"):
         return VirtualMachine(module, device)
+    if not module.find("get_graph_json"):
+        return AotExecutor(module, device)
     return CudaGraphExecutor(module, device) if device == "cuda" else GraphExecutor(module, device)

@@ -43,7 +43,8 @@ def time_kernels(executor: Executor, manifest: Manifest, rounds: int) -> list[Ke
             tensors.append(activations[key])
         return executor.kernel(symbol, tensors)
 
-    calls = [bind(symbol) for _, symbol, *_ in manifest.calls]
+    listed = manifest.calls_here()
+    calls = [bind(symbol) for _, symbol, *_ in listed]
     best = [math.inf] * len(calls)
     for _ in range(rounds):
         for index, call in enumerate(calls):
@@ -53,7 +54,7 @@ def time_kernels(executor: Executor, manifest: Manifest, rounds: int) -> list[Ke
             best[index] = min(best[index], time.perf_counter() - start)
     return [
         _row(layer, order, manifest.kernels[symbol], seconds)
-        for (_, symbol, layer, order), seconds in zip(manifest.calls, best, strict=True)
+        for (_, symbol, layer, order), seconds in zip(listed, best, strict=True)
     ]
 
 

@@ -72,4 +72,5 @@ def _applied(path: PathLike, records: Sequence["Record"]) -> Iterator[Any]:
     with collect_kernels() as nodes, current_tuner().applied(for_building(records)) as scope:
         yield scope
     if nodes:
-        warn_of_unused(path, records, {node.attrs["kernel"].description for node in nodes})
+        built = (node.attrs["kernel"] for node in nodes)
+        warn_of_unused(path, records, {each.description for x in built for each in (x, *x.alternatives)})

@@ -50,7 +50,7 @@ def find(target: Any, threads: int | None, tracker: str | None, key: str | None)
     if tracker is None and key is None:
         if targets.device(target) == "cuda":
             require_gpu()
-        if targets.cross_compiler(target) or missing_flags(targets.cpu_flags(target)):
+        if targets.is_foreign(target) or missing_flags(targets.cpu_flags(target)):
             raise RelayqError(
                 "Tuning runs the kernels, and this CPU cannot run code for that target. "
                 "Tune on a machine that can, or through an RPC tracker."

@@ -8,7 +8,7 @@ from relayq.graph import build as b
 from relayq.graph import compose as c
 from relayq.graph.ops import evaluate
 from relayq.kernels.cpu import chains
-from relayq.kernels.jit import compile_graph, native_target
+from relayq.kernels.jit import compile_graph
 from relayq.library import Library
 
 
@@ -32,7 +32,7 @@ def test_a_depthwise_conv_and_its_projection(samples, size, stride, residual, bo
     inputs = random_inputs(rng, graph)
     (apart,) = compile_graph(graph)(*inputs)
     monkeypatch.setattr(chains, "LARGE_BYTES", 0)
-    library = Library(graph, native_target())
+    library = Library(graph, "cpu")
     assert "cpu.depthwise_then_conv" in [kernel["name"] for kernel in library.manifest.kernels.values()]
     np.testing.assert_array_equal(library(*inputs), apart)
     if not bordered:

@@ -9,6 +9,8 @@ from tvm import relax
 
 from relayq.errors import RelayqError
 from relayq.graph import Graph, TensorType
+from relayq.hosts import cpu_check
+from relayq.hosts import target as targets
 from relayq.hosts.relax import cuda, expressions, leftovers, ops, rules
 from relayq.hosts.relax.lift import lift
 from relayq.hosts.relax.lower import inline, lower, lower_stages
@@ -22,6 +24,7 @@ for _error in (RelayqError, KeyboardInterrupt):  # Or, raised inside a pass, it 
     tvm_ffi.register_error(_error)
 cuda.register()
 ops.register()
+cpu_check.register(tvm_ffi.get_global_func, tvm_ffi.register_global_func)
 
 
 def float_marker(op: str, expression: Any) -> Any:
@@ -45,6 +48,15 @@ def lift_onnx(model: Any) -> Graph:
 
 
 def build(graph: Graph, target: Any) -> Any:
+    if not targets.has_kernels(target):
+        with (
+            target,
+            tvm.transform.PassContext(
+                opt_level=3, config={"tirx.disable_vectorize": target.kind.name == "c"}
+            ),
+        ):
+            pipeline = "default" if "cpu" in target.keys else relax.get_default_pipeline(target)
+            return relax.build(lower(graph, stock=True), target, relax_pipeline=pipeline)
     mod = lower(graph)
     on_cpu = target.kind.name == "llvm"
     if on_cpu and any(node.op == "opaque" for node in graph.nodes):

@@ -10,6 +10,7 @@ from tvm import relax
 from relayq.graph import Graph, Node
 from relayq.hosts import encoding, lowering
 from relayq.hosts.relax import expressions, opaque
+from relayq.hosts.stock_ops import for_stock_ops, stock_call
 
 
 class _RelaxMaker:
@@ -33,9 +34,23 @@ class _RelaxMaker:
         return [self.builder.emit(relax.TupleGetItem(marker, index)) for index in range(len(results))]
 
 
-def lower(graph: Graph) -> Any:
+class StockMaker(_RelaxMaker):
+    """For a graph that is `for_stock_ops`."""
+
+    def write(self, node: Node, operands: Sequence[Any]) -> Any:
+        is_primitive = node.op in encoding.PRIMITIVES
+        return (
+            self.builder.emit(stock_call(node, operands)) if is_primitive else super().write(node, operands)
+        )
+
+    def end_region(self, results: Sequence[Any], number: int, last: bool) -> Sequence[Any]:
+        return results
+
+
+def lower(graph: Graph, stock: bool = False) -> Any:
+    graph, maker = (for_stock_ops(graph), StockMaker) if stock else (graph, _RelaxMaker)
     builder = opaque.builder_with_functions(lowering.source_modules(graph))
-    _write_function(builder, "main", graph, lambda outputs: lowering.nest(graph, outputs, relax.Tuple))
+    _write_function(builder, "main", graph, lambda outputs: lowering.nest(graph, outputs, relax.Tuple), maker)
     return encoding.write_graph_attributes(builder.get(), graph)
 
 
@@ -58,14 +73,20 @@ def lower_stages(whole: Graph, stages: Mapping[str, Graph]) -> Any:
     return encoding.write_graph_attributes(builder.get(), whole)
 
 
-def _write_function(builder: Any, name: str, graph: Graph, result: Callable[[list[Any]], Any]) -> Any:
+def _write_function(
+    builder: Any,
+    name: str,
+    graph: Graph,
+    result: Callable[[list[Any]], Any],
+    maker: type[_RelaxMaker] = _RelaxMaker,
+) -> Any:
     """Stock passes fuse only inside a dataflow block, which cannot hold control flow."""
     expressions_held = [node.attrs["call"].expression for node in graph.nodes if node.op == "opaque"]
     is_dataflow = not any(isinstance(each, relax.If | relax.Function) for each in expressions_held)
     variables = _variables(graph)
     with expressions.function_scope(builder, name, variables):
         with builder.dataflow() if is_dataflow else contextlib.nullcontext():
-            body = result(lowering.write_regions(graph, variables, _RelaxMaker(builder)))
+            body = result(lowering.write_regions(graph, variables, maker(builder)))
             body = builder.emit_output(body) if is_dataflow else body
         return builder.emit_func_output(body)
 

@@ -14,8 +14,11 @@ from relayq.errors import RelayqError
 from relayq.graph import Graph, Node, TensorType
 from relayq.graph import build as b
 from relayq.hosts import encoding, lowering
+from relayq.hosts import target as targets
 from relayq.hosts.relax import database, expressions, leftovers
 from relayq.hosts.relax.expressions import PREFIX, relax_type, static_type
+from relayq.hosts.relax.lower import StockMaker
+from relayq.hosts.stock_ops import for_stock_ops
 from relayq.kernels import Kernel, tir
 from relayq.kernels.knobs import emit_with
 from relayq.runtime.manifest import SECTION, Manifest, as_stored
@@ -56,6 +59,9 @@ def _plan_region(builder: Any, marker: Any) -> Any:
     attributes = expressions.attributes(marker)
     encoding.check_version(attributes["version"])
     region, values = _read_region(builder, list(marker.args))
+    if not targets.has_kernels(target):
+        operands = [values[node] for node in region.inputs]
+        return relax.Tuple(lowering.write_regions(for_stock_ops(region), operands, StockMaker(builder)))
     planned, manifest = lowering.plan_region(region, int(attributes["region"]), target)
     functions: dict[Kernel, Any] = {}
     for node in planned.nodes:
@@ -77,7 +83,7 @@ def _plan_region(builder: Any, marker: Any) -> Any:
 
 def kernel_function(kernel: Kernel, target: Any) -> Any:
     inputs = kernel.placeholders()
-    result = emit_with(kernel, inputs, database.tuned_knobs(kernel, target))
+    result = emit_with(kernel, inputs, lambda each: database.tuned_knobs(each, target))
     return leftovers.finished(te.create_prim_func([*inputs, result]).without_attr("global_symbol"))
 
 

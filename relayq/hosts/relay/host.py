@@ -1,7 +1,6 @@
 """The `Host` for Relay."""
 
 import os
-import sys
 import warnings
 from typing import Any
 
@@ -9,7 +8,9 @@ import tvm
 from tvm import relay
 
 from relayq.graph import Graph, TensorType
-from relayq.hosts.relay import cuda, expressions, onnx_mapping, opaque, ops, rules
+from relayq.hosts import cpu_check
+from relayq.hosts import target as targets
+from relayq.hosts.relay import cuda, expressions, opaque, ops, repairs, rules
 from relayq.hosts.relay.lift import lift, static_type
 from relayq.hosts.relay.lower import inline, lower, lower_stages
 from relayq.hosts.relay.opaque import compile_opaque
@@ -27,7 +28,8 @@ _FOR_STOCK_OPS = (
 os.environ.setdefault("TOPHUB_LOCATION", "NONE")
 cuda.register()
 ops.register()
-sys.modules.setdefault("onnx.mapping", onnx_mapping)
+repairs.register()
+cpu_check.register(tvm.get_global_func, tvm.register_func)
 
 
 def float_marker(op: str, expression: Any) -> Any:
@@ -52,9 +54,10 @@ def build(graph: Graph, target: Any) -> Any:
     It also checks the inputs itself and makes every other tensor, so its kernels need no checks, which are
     slow to compile.
     """
-    mod, is_static = lower(graph), _is_static(graph)
-    skip = () if any(node.op == "opaque" for node in graph.nodes) else _FOR_STOCK_OPS
-    with opaque.stock_kernels(opt_level=3, skip=skip, check_arguments=not is_static):
+    is_stock, is_static = not targets.has_kernels(target), _is_static(graph)
+    mod = lower(graph, is_stock)
+    skip = () if is_stock or any(node.op == "opaque" for node in graph.nodes) else _FOR_STOCK_OPS
+    with opaque.stock_kernels(3, skip, check_arguments=not is_static, vectors=target.kind.name != "c"):
         return relay.build(mod, target) if is_static else relay.vm.compile(mod, target).mod
 
 

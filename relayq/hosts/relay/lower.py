@@ -10,6 +10,7 @@ from tvm import relay
 from relayq.graph import Graph, Node
 from relayq.hosts import encoding, lowering
 from relayq.hosts.relay import expressions, opaque
+from relayq.hosts.stock_ops import for_stock_ops, stock_call
 from relayq.system import release
 
 
@@ -31,15 +32,27 @@ class _RelayMaker:
         return [expressions.call("result", [marker], index=str(index)) for index in range(len(results))]
 
 
+class StockMaker(_RelayMaker):
+    """For a graph that is `for_stock_ops`."""
+
+    def write(self, node: Node, operands: Sequence[Any]) -> Any:
+        is_primitive = node.op in encoding.PRIMITIVES
+        return stock_call(node, operands) if is_primitive else super().write(node, operands)
+
+    def end_region(self, results: Sequence[Any], number: int, last: bool) -> Sequence[Any]:
+        return results
+
+
 def constant(node: Node) -> Any:
     data = tvm.nd.array(np.asarray(node.value, order="C"))
     release(node.value)
     return relay.Constant(data)
 
 
-def lower(graph: Graph) -> Any:
+def lower(graph: Graph, stock: bool = False) -> Any:
+    graph, maker = (for_stock_ops(graph), StockMaker()) if stock else (graph, _RelayMaker())
     variables = _variables(graph)
-    outputs = lowering.write_regions(graph, variables, _RelayMaker())
+    outputs = lowering.write_regions(graph, variables, maker)
     return _module(graph, {"main": relay.Function(variables, lowering.nest(graph, outputs, relay.Tuple))})
 
 
@@ -48,20 +61,23 @@ def inline(graph: Graph, operands: Sequence[Any]) -> list[Any]:
 
 
 def lower_stages(whole: Graph, stages: Mapping[str, Graph]) -> Any:
-    """As in stock TVM, the first two stages return tuples, and the last returns what main does."""
-    mod = _module(whole, {})
+    """As in stock TVM, the first two stages return tuples, and the last returns what main does.
+
+    `main` repeats their bodies: the graph executor has no calls, and the VM fails on inline functions.
+    """
+
+    def result(outputs: list[Any], name: str) -> Any:
+        return (
+            lowering.nest(whole, outputs, relay.Tuple) if name == list(stages)[-1] else relay.Tuple(outputs)
+        )
+
+    functions = {}
     inputs = values = _variables(whole)
-    for number, (name, stage) in enumerate(stages.items(), 1):
+    for name, stage in stages.items():
         variables = _variables(stage)
-        outputs = lowering.write_regions(stage, variables, _RelayMaker())
-        last = number == len(stages)
-        body = lowering.nest(whole, outputs, relay.Tuple) if last else relay.Tuple(outputs)
-        mod[name] = relay.Function(variables, body).with_attr("Inline", 1)  # The graph executor has no calls.
-        mod = relay.transform.InferType()(mod)
-        result = mod.get_global_var(name)(*values)
-        values = [relay.TupleGetItem(result, index) for index in range(len(outputs))]
-    mod["main"] = relay.Function(inputs, result)
-    return relay.transform.InferType()(mod)
+        functions[name] = relay.Function(variables, result(inline(stage, variables), name))
+        values = inline(stage, values)
+    return _module(whole, {**functions, "main": relay.Function(inputs, result(values, name))})
 
 
 def _variables(graph: Graph) -> list[Any]:

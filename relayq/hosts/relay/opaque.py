@@ -9,18 +9,7 @@ import numpy as np
 import tvm
 from tvm import autotvm, relay
 
-from relayq.graph.build import INT8_TYPES
 from relayq.hosts.lifting import Constants, HostCall, opaque_compiler
-
-_DOT_PRODUCTS = ("nn.conv2d", "nn.dense", "nn.batch_matmul")
-
-
-def safe_arguments(call: Any, arguments: Sequence[Any]) -> list[Any]:
-    """Widen the operands of an 8-bit dot product: TVM's own x86 kernels for those abort under LLVM 22."""
-    if not isinstance(call.op, tvm.ir.Op) or call.op.name not in _DOT_PRODUCTS:
-        return list(arguments)
-    widens = call.checked_type.dtype == "int32" and all(x.checked_type.dtype in INT8_TYPES for x in call.args)
-    return [relay.cast(x, "int16") if widens else x for x in arguments]
 
 
 def substitute(expression: Any, values: Mapping[Any, Any]) -> Any:
@@ -59,11 +48,15 @@ def _without_threads(function: Any, mod: Any, context: Any) -> Any:
 
 @contextlib.contextmanager
 def stock_kernels(
-    opt_level: int, skip: Sequence[str] = (), check_arguments: bool = True, threaded: bool = True
+    opt_level: int,
+    skip: Sequence[str] = (),
+    check_arguments: bool = True,
+    threaded: bool = True,
+    vectors: bool = True,
 ) -> Iterator[None]:
     """A scope in which TVM compiles the ops left to it, and does not warn that it has not tuned them.
 
-    LLVM 22 rejects the debug records that TVM writes for a float subexpression that it has hoisted.
+    Hoisting common subexpressions takes long, and LLVM does it again.
     Changing the layout of one stray conv gains nothing, and fails if the conv does not declare its size.
     """
     scope, advice = autotvm.GLOBAL_SCOPE, logging.getLogger("strategy")
@@ -71,6 +64,7 @@ def stock_kernels(
     scope.silent = advice.disabled = True
     try:
         config: dict[str, Any] = {"tir.disable_cse_tir": True, "tir.disable_assert": not check_arguments}
+        config["tir.disable_vectorize"] = not vectors
         if not threaded:
             config["tir.add_lower_pass"] = [(3, _without_threads)]
         with tvm.transform.PassContext(opt_level, disabled_pass=["AlterOpLayout", *skip], config=config):

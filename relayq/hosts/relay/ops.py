@@ -18,13 +18,15 @@ from relayq.graph import build as b
 from relayq.graph.node import Shape
 from relayq.graph.view import View
 from relayq.hosts import encoding, lowering
+from relayq.hosts import target as targets
 from relayq.hosts.lifting import constant_array
 from relayq.hosts.relay import expressions, templates
 from relayq.hosts.relay.expressions import PREFIX, identity
 from relayq.hosts.relay.lift import static_type
-from relayq.hosts.relay.lower import constant
+from relayq.hosts.relay.lower import StockMaker, constant
+from relayq.hosts.stock_ops import for_stock_ops
 from relayq.kernels import Kernel, tir
-from relayq.runtime.manifest import SECTION, as_stored
+from relayq.runtime.manifest import SECTION, Manifest, as_stored
 
 Compute = Callable[[Any, Sequence[Any], Any], list[Any]]
 
@@ -116,8 +118,19 @@ def _plan_region(attrs: Any, arguments: Any, types: Any) -> Any:
     encoding.check_version(attributes["version"])
     results = list(arguments[0].fields)
     region, values = _read_region(list(filter(_is_primitive, results)))
-    planned, manifest = lowering.plan_region(region, int(attributes["region"]), target)
-    stamp = {"manifest": manifest.text()}
+    if targets.has_kernels(target):
+        outputs = iter(
+            _kernel_calls(*lowering.plan_region(region, int(attributes["region"]), target), values)
+        )
+    else:
+        operands = [values[node] for node in region.inputs]
+        outputs = iter(lowering.write_regions(for_stock_ops(region), operands, StockMaker()))
+    results = [next(outputs) if _is_primitive(result) else result for result in results]
+    return expressions.own_call("plan", results, **attributes, planned="")
+
+
+def _kernel_calls(planned: Graph, manifest: Manifest, values: dict[Node, Any]) -> list[Any]:
+    stamp, serial = {"manifest": manifest.text()}, {"serial": ""} if _is_for_aot() else {}
     for node in planned.nodes:
         if node.is_const and node not in values:  # One that several regions share stays one.
             values[node] = constant(node)
@@ -126,11 +139,19 @@ def _plan_region(attrs: Any, arguments: Any, types: Any) -> Any:
             operands = [values[source] for source in node.inputs]
             with _registering:
                 op = _kernel_op(node.attrs["kernel"])
-            values[node] = expressions.call(op, operands, **stamp)
+            values[node] = expressions.call(op, operands, **stamp, **serial)
             stamp = {}
-    outputs = iter(planned.outputs)
-    results = [values[next(outputs)] if _is_primitive(result) else result for result in results]
-    return expressions.own_call("plan", results, **attributes, planned="")
+    return [values[node] for node in planned.outputs]
+
+
+def _is_for_aot() -> bool:
+    """The AOT executor has no parallel loops.
+
+    A running pass's diagnostics hold the module, which names it.
+    """
+    diagnostics = tvm.transform.PassContext.current().diag_ctx
+    executor = diagnostics.module.attrs.get("executor") if diagnostics else None
+    return executor is not None and executor.name == "aot"
 
 
 def _pick_result(attrs: Any, arguments: Any, types: Any) -> Any:
@@ -193,7 +214,7 @@ def _kernel_op(kernel: Kernel) -> str:
     """Each distinct kernel is an op, so that TVM compiles it once and its profiler shows its name."""
 
     def compute(attrs: Any, inputs: Sequence[Any], target: Any) -> list[Any]:
-        result = templates.emit_tuned(kernel, inputs, target)
+        result = templates.emit_tuned(kernel, inputs, target, threaded="serial" not in attrs)
         manifest = attrs.get("manifest")
         return [result if manifest is None else _stamped(result, str(manifest))]
 

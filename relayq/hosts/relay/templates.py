@@ -54,10 +54,14 @@ def _register(name: str) -> str:
     return name
 
 
-def emit_tuned(kernel: Kernel, inputs: Sequence[Any], target: Any) -> Any:
+def emit_tuned(kernel: Kernel, inputs: Sequence[Any], target: Any, threaded: bool = True) -> Any:
     """The kernel with the knobs of its best record in the current dispatch context, or else its defaults."""
-    config = autotvm.DispatchContext.current.query(target, workload(kernel))
-    return emit_with(kernel, inputs, None if config.is_fallback else knobs_of(config))
+
+    def tuned_knobs(each: Kernel) -> dict[str, Any] | None:
+        config = autotvm.DispatchContext.current.query(target, workload(each))
+        return None if config.is_fallback else knobs_of(config)
+
+    return emit_with(kernel, inputs, tuned_knobs, threaded)
 
 
 def report_task(node: Node) -> None:
