@@ -28,6 +28,7 @@ setup(
         "scipy",
         "threadpoolctl",
         "tqdm",
+        "wheel",
     ],
     # The base package pins no TVM, so that it installs beside a user's own build.
     extras_require={

@@ -129,6 +129,12 @@ def _bench(parser: argparse.ArgumentParser) -> None:
     add("--json", action="store_true", help="print JSON in place of text")
 
 
+def _runtime(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--folder", type=Path, default=Path(), help="where to put the wheel (default: here)")
+    add("--cuda", action="store_true", help="let it run CUDA modules too")
+
+
 def _demo(parser: argparse.ArgumentParser) -> None:
     help_text = "where to put the model, photos, module and report (default: relayq-demo)"
     parser.add_argument("--folder", type=Path, default=Path("relayq-demo"), help=help_text)
@@ -140,6 +146,7 @@ _COMMANDS = {
     "export": ("quantize a model and write it as QDQ ONNX", _export),
     "eval": ("check a built module on your data", _eval),
     "bench": ("time a built module", _bench),
+    "runtime": ("write a small wheel that only runs modules", _runtime),
     "doctor": ("check what this machine can build and run", lambda parser: None),
     "demo": ("download a ResNet-18, then quantize, build and check it", _demo),
 }

@@ -5,7 +5,7 @@ import re
 from types import ModuleType
 
 from relayq.errors import RelayqError
-from relayq.runtime.installed import HOW_TO_INSTALL, INSTALL, host_name
+from relayq.runtime.installed import HOW_TO_INSTALL, INSTALL, bundled_folder, host_name
 
 # Older versions are refused. Newer ones are tried.
 TESTED = {"relay": (0, 19), "relax": (0, 27)}
@@ -13,6 +13,8 @@ TESTED = {"relay": (0, 19), "relax": (0, 27)}
 
 def import_host() -> ModuleType:
     """`relay/host.py` or `relax/host.py`. Importing it registers relayq's ops with TVM."""
+    if bundled_folder():
+        raise RelayqError(f"This install of relayq only runs modules. {HOW_TO_INSTALL}")
     name = host_name()
     try:
         import tvm

@@ -11,6 +11,21 @@ INSTALL = {"relay": "pip install 'relayq[relay]'", "relax": "pip install 'relayq
 HOW_TO_INSTALL = (
     f"Run `{INSTALL['relay']}` for TVM 0.19 (Relay, AutoTVM) or `{INSTALL['relax']}` for current TVM (Relax)."
 )
+BUNDLED = Path(__file__).with_name("bundled")
+"""In the install that only runs modules: a folder named after the host, with TVM's runtime libraries."""
+
+
+def bundled_folder() -> Path | None:
+    return next(BUNDLED.glob("*"), None)
+
+
+def runtime_library() -> str:
+    """In a full TVM 0.19 that is the compiler's library, which a later `import tvm` must find loaded."""
+    if bundled := bundled_folder():
+        return str(bundled / "libtvm_runtime.so")
+    if host_name() == "relay":
+        return tvm_script("_ffi/libinfo.py")["find_lib_path"]()[0]
+    return tvm_script("libinfo.py")["find_libtvm_runtime"]()
 
 
 def tvm_folder() -> Path:
@@ -22,6 +37,8 @@ def tvm_folder() -> Path:
 
 def host_name() -> str:
     """Either "relay" or "relax"."""
+    if bundled := bundled_folder():
+        return bundled.name
     folder = tvm_folder()
     if (folder / "relay").is_dir():
         return "relay"

@@ -16,7 +16,7 @@ from relayq.runtime.cuda.dlpack import GpuInput
 from relayq.runtime.cuda.replay import Replay
 from relayq.runtime.executor import DEVICE_TYPES, POOLED_ALLOCATOR, Executor, Port
 
-ctypes.CDLL(installed.tvm_script("libinfo.py")["find_libtvm_runtime"](), ctypes.RTLD_GLOBAL)
+ctypes.CDLL(installed.runtime_library(), ctypes.RTLD_GLOBAL)
 
 _allocate = tvm_ffi.get_global_func("runtime.TVMTensorAllocWithScope")
 _copy_in = tvm_ffi.get_global_func("runtime.TVMTensorCopyFromBytes")

@@ -16,7 +16,7 @@ from relayq.runtime.cuda import dlpack
 _INT, _NULL, _DEVICE, _OBJECT, _MODULE, _FUNCTION, _STRING, _TENSOR = 0, 4, 6, 8, 9, 10, 11, 13
 _KINDS = {"i": 0, "u": 1, "f": 2, "b": 1}
 
-_library = ctypes.CDLL(installed.tvm_script("_ffi/libinfo.py")["find_lib_path"]()[0], ctypes.RTLD_GLOBAL)
+_library = ctypes.CDLL(installed.runtime_library(), ctypes.RTLD_GLOBAL)
 _library.TVMGetLastError.restype = ctypes.c_char_p
 _library.TVMArrayCopyFromBytes.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t]
 _library.TVMArrayCopyToBytes.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t]

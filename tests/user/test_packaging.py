@@ -4,6 +4,7 @@ import os
 import shutil
 import subprocess
 import sys
+import venv
 from importlib.metadata import distributions
 from pathlib import Path
 
@@ -94,3 +95,25 @@ def test_the_main_job_runs_outside_the_checkout(request, project, tmp_path, inst
     (expected,) = run_onnxruntime(onnx.load(model), {"image": sample})
     assert relative_error(np.load(tmp_path / "result.npy"), expected) < 0.03
     assert "<style>" in (tmp_path / "report.html").read_text("utf-8")
+
+
+@pytest.mark.parametrize("target", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+def test_the_runtime_is_small_and_runs_a_module_in_a_fresh_environment(
+    project, relayq_command, tmp_path, target
+):
+    relayq_command("compile", project / "model.onnx", "-o", tmp_path / "model.so", "--target", target)
+    relayq_command("runtime", "--folder", tmp_path, *(["--cuda"] if target == "cuda" else []))
+    venv.create(tmp_path / "venv")
+    python, (wheel,) = tmp_path / "venv/bin/python", tmp_path.glob("*.whl")
+    run(sys.executable, "-m", "pip", "--python", python, "install", "--quiet", wheel, cwd=tmp_path)
+    assert sum(path.lstat().st_size for path in (tmp_path / "venv/lib").rglob("*")) < 100e6
+
+    sample = np.load(project / "data.npy")[:1].astype("float32")
+    np.save(tmp_path / "sample.npy", sample)
+    assert Path(run(python, "-c", CALL, cwd=tmp_path).strip()).is_relative_to(tmp_path)
+    (expected,) = run_onnxruntime(onnx.load(project / "model.onnx"), {"image": sample})
+    assert relative_error(np.load(tmp_path / "result.npy"), expected) < 0.03
+    refused = subprocess.run(
+        [python, "-c", "import relayq; relayq.quantize"], cwd=tmp_path, capture_output=True
+    )
+    assert b"only runs modules" in refused.stderr

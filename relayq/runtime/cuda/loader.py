@@ -6,7 +6,7 @@ from pathlib import Path
 
 from relayq.errors import RelayqError
 from relayq.runtime import installed
-from relayq.runtime.cuda import native
+from relayq.runtime.cuda import native, toolkit
 
 DEVICE_API = "device_api.cuda"
 MODULE_LOADER = "runtime.module.loadbinary_cuda"
@@ -25,15 +25,24 @@ def plugin_folder() -> Path:
     return native.libraries(root)
 
 
+def runtime_library() -> Path:
+    """The library that gives the installed TVM's runtime its CUDA device."""
+    name = "libtvm_cuda_runtime.so" if installed.host_name() == "relay" else "libtvm_runtime_cuda.so"
+    if bundled := installed.bundled_folder():
+        if not (bundled / name).exists():
+            raise RelayqError("This runtime has no CUDA. Make one that has, with `relayq runtime --cuda`.")
+        return bundled / name
+    return (plugin_folder() if installed.host_name() == "relay" else installed.tvm_folder() / "lib") / name
+
+
 @functools.cache
 def load_plugin() -> None:
     """Give TVM 0.19's runtime, which must be loaded, its CUDA device and modules."""
-    library = plugin_folder() / "libtvm_cuda_runtime.so"
-    native.satisfy_driver_link(installed.tvm_folder())
-    for name in (
-        DEVICE_API,
-        MODULE_LOADER,
-    ):  # The library refuses to replace what `hosts.relay.cuda.register` put there.
+    library = runtime_library()
+    if toolkit.driver() is None:
+        native.load_stand_in_driver(installed.tvm_folder())
+    # The library refuses to replace what `hosts.relay.cuda.register` put there.
+    for name in (DEVICE_API, MODULE_LOADER):
         ctypes.CDLL(None).TVMFuncRemoveGlobal(name.encode())
     _open(library)
 
@@ -41,8 +50,9 @@ def load_plugin() -> None:
 @functools.cache
 def load_relax_runtime() -> None:
     """TVM 0.27 ships its CUDA runtime, but skips it where there is no driver."""
-    native.satisfy_driver_link(None)
-    _open(installed.tvm_folder() / "lib/libtvm_runtime_cuda.so")
+    if toolkit.driver() is None:
+        native.load_stand_in_driver(None)
+    _open(runtime_library())
 
 
 def _open(library: Path) -> None:

@@ -54,10 +54,9 @@ def libraries(tvm_root: Path | None) -> Path:
     return built
 
 
-def satisfy_driver_link(tvm_root: Path | None) -> None:
+def load_stand_in_driver(tvm_root: Path | None) -> None:
     """Let libraries that link to the NVIDIA driver load on a machine that has none."""
-    if toolkit.driver() is None:
-        ctypes.CDLL(str(libraries(tvm_root) / "libno_driver.so"))
+    ctypes.CDLL(str(libraries(tvm_root) / "libno_driver.so"))
 
 
 def _build(destination: Path, tvm_root: Path | None) -> None:
