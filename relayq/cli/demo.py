@@ -5,17 +5,14 @@ from argparse import Namespace
 from importlib.util import find_spec
 from pathlib import Path
 
-import numpy as np
 import onnx
 
 import relayq
 from relayq.cli import arguments, bench, common
 from relayq.cli import compile as compile_command
-from relayq.data import batches
 from relayq.demo import photos, resnet
 from relayq.errors import RelayqError
 from relayq.files import atomic_write
-from relayq.numerics import sqnr_db
 from relayq.report import text
 
 
@@ -43,14 +40,12 @@ def run(args: Namespace) -> None:
 
 def _compare(source: Path, module: Path, images: Path) -> None:
     exact, quantized = relayq.build(relayq.from_onnx(source)).model, relayq.load(module)
-    feeds = [batch.arrays for batch in batches(images, {port.name: port for port in quantized.inputs})]
-    expected, actual = (np.concatenate([model(**feed) for feed in feeds]) for model in (exact, quantized))
-    same = np.sum(expected.argmax(1) == actual.argmax(1))
+    checked = relayq.evaluate(quantized, images, exact)
     before, after = (text.megabytes(path.stat().st_size) for path in (source, module))
     slow, fast = (bench.latency(model, 1.0)["median_ms"] for model in (exact, quantized))
     print(
-        f"Agreement  {same} of {len(feeds)} crops of unseen photos get float's top-1 answer; "
-        f"logits at {sqnr_db(expected, actual):.1f} dB\n"
+        f"Agreement  {1 - checked.changed:.0%} of {checked.samples} crops of unseen photos get float's "
+        f"top-1 answer; logits at {checked.outputs[0].sqnr_db:.1f} dB\n"
         f"Size       {after}, from {before} in float\n"
         f"Speed      {fast:.2f} ms on {quantized.threads} thread(s), "
         f"from {slow:.2f} ms on relayq's float kernels ({slow / fast:.1f}x)"

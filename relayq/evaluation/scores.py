@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from relayq.errors import RelayqError
-from relayq.numerics.error import ErrorMeter, decibels, relative_error
+from relayq.numerics.error import SpreadMeter, decibels
 
 logger = logging.getLogger("relayq")
 
@@ -68,7 +68,7 @@ class Evaluation:
 
 @dataclass
 class _OutputMeter:
-    meter: ErrorMeter = field(default_factory=ErrorMeter)
+    meter: SpreadMeter = field(default_factory=SpreadMeter)
     largest: float = 0.0
     different: int = 0
     whole_numbers: int = 0
@@ -78,9 +78,11 @@ class _OutputMeter:
             self.different += int(np.sum(expected != found))
             self.whole_numbers += expected.size
             return
-        expected, found = _comparable(expected, found)
         self.meter.add(expected, found)
-        differences = np.nan_to_num(np.abs(expected - found), nan=float(np.finfo("float32").max))
+        finite = np.isfinite(expected)
+        differences = np.nan_to_num(
+            np.abs(expected[finite] - found[finite]), nan=float(np.finfo("float32").max)
+        )
         self.largest = max(self.largest, float(differences.max(initial=0)))
 
     def result(self, name: str) -> OutputError:
@@ -194,13 +196,7 @@ def _ranked_classes(outputs: Sequence[np.ndarray]) -> np.ndarray | None:
     return next((x.reshape(-1, 1) for x in outputs if x.dtype.kind in "iu" and x.size == len(x)), None)
 
 
-def _comparable(expected: np.ndarray, found: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Without the places where the reference is infinite or NaN, as a masked score is."""
-    finite = np.isfinite(expected)
-    return expected[finite].astype("float64"), found[finite]
-
-
 def _sample_error(expected: np.ndarray, found: np.ndarray) -> float:
     if expected.dtype.kind == "f":
-        return relative_error(*_comparable(np.asarray(expected), np.asarray(found)))
+        return SpreadMeter().add(np.ravel(expected), np.ravel(found)).relative
     return float(np.mean(expected != found)) if expected.size else 0.0

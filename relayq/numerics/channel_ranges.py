@@ -101,6 +101,15 @@ class ChannelRanges:
         if len(self._pending) >= 3 * _RANKS:
             self._rank()
 
+    def regroup(self, extremes: np.ndarray, groups: np.ndarray) -> None:
+        """Count each group of these samples as one. Whatever reached farthest so far is still covered."""
+        self._rank()
+        farthest = self._reaches[0]
+        self._reaches, self._owners, self.samples = self._reaches[:0], self._owners[:0], 0
+        self.collect(np.stack([extremes[groups == n].max(axis=0) for n in np.unique(groups)]), self._pixels)
+        self._rank()
+        self._reaches[0] = farthest
+
     def keep_typical(self, pixels: np.ndarray) -> None:
         """Keep some [pixels, channels], on which rounding error is measured. A few hundred are enough."""
         if len(pixels):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -12,6 +12,10 @@ from numpy.typing import ArrayLike
 EXACT_DB = 200.0
 # Likewise the relative error of a result that is NaN.
 WORST = 10 ** (EXACT_DB / 20)
+# A spread over fewer values than these is mostly chance.
+FEWEST_VALUES = 4
+# A tensor that varies by less than this share of its size is as good as constant in float32.
+RESOLUTION = 1e-5
 
 
 @dataclass
@@ -38,6 +42,29 @@ class ErrorMeter:
     @property
     def sqnr_db(self) -> float:
         return decibels(self.relative)
+
+
+@dataclass
+class SpreadMeter:
+    """Like `ErrorMeter`, but against the signal's spread, so that a large offset hides no error."""
+
+    meter: ErrorMeter = field(default_factory=ErrorMeter)
+    total: float = 0.0
+    count: int = 0
+
+    def add(self, reference: np.ndarray, actual: np.ndarray) -> SpreadMeter:
+        """Where the reference is infinite or NaN, as a masked score is, nothing is compared."""
+        finite = np.isfinite(reference)
+        self.meter.add(reference[finite], actual[finite])
+        self.total += float(reference[finite].sum(dtype=np.float64))
+        self.count += int(finite.sum())
+        return self
+
+    @property
+    def relative(self) -> float:
+        spread = self.meter.signal - self.total**2 / (self.count or 1)
+        has_spread = self.count >= FEWEST_VALUES and spread > self.meter.signal * RESOLUTION**2
+        return (replace(self.meter, signal=spread) if has_spread else self.meter).relative
 
 
 def decibels(relative: float) -> float:

@@ -47,7 +47,8 @@ class Findings:
 
     `error` is that of the worst part of the outputs on the `held_back` samples, and None if there were too
     few to hold any back. On them `changed` of the `answers` differ from float's. The skip lists are those
-    that give this model with no guard.
+    that give this model with no guard. If the samples fall into a few `groups` of look-alikes, the error is
+    only that on more of the same.
     """
 
     mode: str
@@ -61,3 +62,4 @@ class Findings:
     summary: str = ""
     changed: int = 0
     answers: int = 0
+    groups: int = 0

@@ -136,3 +136,23 @@ def test_ranges_of_other_weights_are_refused(tmp_path):
         pytest.raises(ValueError, match="other weights"),
     ):
         relayq.quantize(relayq.from_onnx(model))
+
+
+@pytest.mark.slow
+def test_look_alikes_do_not_vouch_for_narrow_ranges(monkeypatch):
+    """Frames of eight scenes calibrate, and other scenes of the same kind test."""
+    net, rng = Net(), np.random.default_rng(0)
+    x = net.Relu(net.dense(net.Relu(net.dense(net.input(1, 1024), 1024, 256)), 256, 256))
+    model = net.model(net.dense(x, 256, 10))
+    scenes, others = rng.standard_normal((2, 8, 1024), np.float32)
+    frames = scenes.repeat(8, axis=0) + rng.standard_normal((64, 1024), np.float32) / 20
+
+    def outcome(data):
+        mod = relayq.quantize(relayq.from_onnx(model), dataset=data)
+        return relayq.findings(mod), relayq.evaluate(relayq.build(mod), others, model_in_float).error
+
+    model_in_float = relayq.build(relayq.from_onnx(model))
+    (findings, error), (varied, _) = outcome(frames), outcome(rng.standard_normal((64, 1024), np.float32))
+    assert (findings.groups, varied.groups) == (8, 0) and "no check on other data" in findings.summary
+    monkeypatch.setattr("relayq.quantizer.calibrate.statistics.group_look_alikes", lambda tensors: None)
+    assert error < min(0.1, outcome(frames)[1] / 2)

@@ -215,3 +215,13 @@ def test_export_refusals(tmp_path):
     again = quantized_by_onnxruntime(model, random_feeds(model), tmp_path / "qdq.onnx")
     with pytest.raises(relayq.RelayqError, match="quantized already"):
         relayq.export_qdq(again, tmp_path / "out.onnx", random_feeds(model))
+
+
+def test_an_average_of_codes_is_a_nearest_code_even_at_a_tie():
+    """A quarter of these are ties, which ONNX Runtime itself breaks differently once it optimizes."""
+    net, grid = Net(), (np.float32(0.037), np.uint8(77))
+    x = net.DequantizeLinear(net.input(1, 8, 8, 8, dtype="uint8"), *grid)
+    model = net.model(net.QuantizeLinear(net.AveragePool(x, kernel_shape=[2, 2], strides=[2, 2]), *grid))
+    codes = np.random.default_rng(0).integers(0, 256, (1, 8, 8, 8), "uint8")
+    exact = codes.reshape(1, 8, 4, 2, 4, 2).mean((3, 5))
+    assert np.abs(relayq.build(relayq.quantize(relayq.from_onnx(model)))(codes) - exact).max() == 0.5

@@ -33,6 +33,6 @@ def test_the_demo_prints_layers_agreement_size_and_speed(relayq_command, monkeyp
     monkeypatch.setattr(resnet, "SIDE", 32)
     output = relayq_command("demo", "--folder", tmp_path)
     assert len(re.findall(r"conv2d .* int8$", output, re.MULTILINE)) == 18
-    assert int(re.search(r"Agreement +(\d+) of 100", output)[1]) >= 95
+    assert int(re.search(r"Agreement +(\d+)% of 100", output)[1]) >= 95
     assert re.search(r"Size .*\nSpeed +[\d.]+ ms", output)
     assert "Error by layer" in (tmp_path / "report.html").read_text(encoding="utf-8")

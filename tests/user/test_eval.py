@@ -54,7 +54,7 @@ def test_a_module_is_scored_with_the_settings_that_it_remembers(folder, relayq_c
     session = onnxruntime.InferenceSession(folder / "model.onnx")
     exact = np.concatenate([session.run(None, {"image": x})[0] for x in images.values()])
     noise = np.array([model(x.repeat(4, 0))[0] for x in images.values()]) - exact
-    assert found["outputs"][0]["error"] == pytest.approx(np.linalg.norm(noise) / np.linalg.norm(exact), 0.02)
+    assert found["outputs"][0]["error"] == pytest.approx(np.sqrt(np.mean(noise**2)) / exact.std(), 0.02)
     by_sample = np.linalg.norm(noise, axis=1) / np.linalg.norm(exact, axis=1)
     assert found["worst"][0]["name"] == list(images)[by_sample.argmax()]
 

@@ -16,17 +16,13 @@ import numpy as np
 
 from relayq.graph.node import Graph, Node
 from relayq.graph.ops import Kind, kind
-from relayq.numerics.error import ErrorMeter
+from relayq.numerics.error import FEWEST_VALUES, SpreadMeter
 
 Outputs = Sequence[Sequence[np.ndarray]]
 """For each sample, an array for each judged tensor."""
 
 # Channels whose spreads are this far apart, with none between, are in different units.
 SCALE_GAP = 8
-# A spread over fewer values than these is mostly chance.
-FEWEST_VALUES = 4
-# A tensor that varies by less than this share of its size is as good as constant in float32.
-RESOLUTION = 1e-5
 
 _SATURATING = ("sigmoid", "tanh", "erf", "exp", "min", "select", "round", "opaque")
 
@@ -84,14 +80,7 @@ def part_error(expected: np.ndarray, found: np.ndarray) -> float:
     """For floats, the root mean square error over the spread. For integers, the share that differ."""
     if expected.dtype.kind != "f":
         return float(np.mean(expected != found)) if expected.size else 0.0
-    finite = np.isfinite(expected)
-    if not finite.any():
-        return 0.0
-    meter = ErrorMeter().add(expected[finite], found[finite])
-    spread = float(expected[finite].var(dtype=np.float64)) * finite.sum()
-    if finite.sum() >= FEWEST_VALUES and spread > meter.signal * RESOLUTION**2:
-        meter.signal = spread
-    return meter.relative
+    return SpreadMeter().add(expected, found).relative
 
 
 def _scale_groups(rows: np.ndarray) -> list[np.ndarray]:

@@ -83,7 +83,9 @@ def _with_data(network: Network, samples: Samples, opaque: Opaque | None) -> Out
         layer_findings(layer, decisions, fits[layer.place], accumulated[layer.place], statistics, unseen)
         for layer in network.layers
     )
-    findings = Findings(_mode(decisions), samples.count, budget=guard.budget, layers=layers)
+    findings = Findings(
+        _mode(decisions), samples.count, budget=guard.budget, layers=layers, groups=statistics.groups
+    )
     if held_back := sum(sample.count for sample in samples.held_back):
         findings = replace(findings, held_back=held_back, **asdict(guard.verdict(raised)))
     return decisions, reasons | raised, findings

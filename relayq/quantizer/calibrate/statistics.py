@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from functools import partial
+from functools import cached_property, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -11,6 +11,7 @@ import numpy as np
 from relayq.config import LayerOptions
 from relayq.numerics import Calibrator, InputMoments, Range, Scheme, make_calibrator
 from relayq.numerics.channel_ranges import ChannelRanges, Reader, channel_extremes
+from relayq.numerics.look_alikes import group_look_alikes
 from relayq.quantizer.calibrate.activations import Dynamic, Rounding, Static, scheme_of
 from relayq.quantizer.calibrate.decisions import Decisions
 from relayq.quantizer.calibrate.input_rows import row_width, rows_of
@@ -26,6 +27,8 @@ TYPICAL_PIXELS = 192
 LARGEST = 1e15
 # A tensor of this many floats stays in cache, so rounding it saves no time unless a layer multiplies it.
 FITS_IN_CACHE = 2**17
+# Look-alikes are sought among this many samples, if each has at least that many values.
+COMPARED_SAMPLES, RICH_SAMPLE = 192, 1024
 
 
 class Recipe(NamedTuple):
@@ -73,9 +76,10 @@ class TensorStatistics:
         self.finite = True
         self.low = self.high = 0.0
         self.channels = ChannelRanges(tensor.node.shape[-1])
+        self._compared: dict[int, np.ndarray] = {}
         self.calibrators = {r: r.calibrator() for r in recipes if r.method not in ("auto", "dynamic")}
 
-    def collect(self, digest: TensorDigest, for_ranges: bool) -> None:
+    def collect(self, digest: TensorDigest, sample: Sample, for_ranges: bool) -> None:
         below, above = digest.extremes.max(axis=(0, 2))
         self.finite &= bool(below < LARGEST and above < LARGEST)
         if not self.finite:
@@ -86,6 +90,14 @@ class TensorStatistics:
             self.channels.collect(digest.extremes, digest.pixels)
             for calibrator in self.calibrators.values():
                 calibrator.collect(digest.values)
+            self._compared[sample.seed] = digest.extremes
+            if len(self._compared) > max(COMPARED_SAMPLES // sample.size, 1):
+                del self._compared[min(self._compared)]
+
+    @cached_property
+    def compared(self) -> np.ndarray:
+        """The extremes of some samples: the same ones for each tensor, in whichever order they came."""
+        return np.concatenate([self._compared.pop(seed) for seed in sorted(self._compared)])
 
     def rounding(self, recipe: Recipe, readers: list[QuantizedLayer]) -> Static:
         if recipe in self.calibrators:
@@ -120,6 +132,24 @@ class Statistics:
         }
         for _ in progress(self._runs(probe), "Calibrating", samples.expected):
             pass
+        self.groups = self._regroup()
+
+    def _regroup(self) -> int:
+        """Count look-alikes as one sample in each range.
+
+        Returns the number of groups, or 0 if none are found.
+        """
+        first, finite = self._samples.revisited[0], [x for x in self.tensors.values() if x.finite]
+        if not finite or sum(array.size for array in first.arrays) < RICH_SAMPLE * first.size:
+            return 0
+        count = max(len(x.compared) for x in finite)
+        by_sample = [x for x in finite if len(x.compared) == count]
+        groups = group_look_alikes([x.compared.reshape(count, -1) for x in by_sample])
+        if groups is None:
+            return 0
+        for statistics in by_sample:
+            statistics.channels.regroup(statistics.compared, groups)
+        return int(groups.max()) + 1
 
     def ranges(self, network: Network) -> Decisions:
         """The rounding of every marked tensor of `network`, which may have lost layers to float by now."""
@@ -185,7 +215,7 @@ class Statistics:
         }
 
         def accumulate() -> None:
-            statistics.collect(digest, for_ranges=not held_back)
+            statistics.collect(digest, sample, for_ranges=not held_back)
             for layer in rows if statistics.finite else ():
                 self.moments[layer].add(rows[layer])
 

@@ -38,6 +38,11 @@ def conclude(findings: Findings, network: Network) -> Findings:
         lines[-1] += f" {findings.changed:,} of their {_count(findings.answers, 'answer')} changed."
     if unchecked := findings.samples and not findings.held_back:
         lines.append("The result is unchecked: that takes 4 different batches or more, to hold some back.")
+    if findings.groups:
+        lines.append(
+            f"The samples fall into about {findings.groups} groups of look-alikes, so that is no check on "
+            "other data, which may fare worse. More varied samples are safer."
+        )
     if 0 < findings.samples < FEW_SAMPLES:
         lines.append("Ranges from so few samples may clip other inputs. A hundred or so are safer.")
     if raised:
@@ -52,7 +57,11 @@ def conclude(findings: Findings, network: Network) -> Findings:
             f"That is over {findings.budget:.1%}. Set max_error, and the guard will keep layers in float."
         )
     summary = "\n".join(lines)
-    logger.log(logging.WARNING if raised or over_budget or unchecked else logging.INFO, "%s", summary)
+    logger.log(
+        logging.WARNING if raised or over_budget or unchecked or findings.groups else logging.INFO,
+        "%s",
+        summary,
+    )
     return replace(findings, summary=summary)
 
 
