@@ -39,7 +39,7 @@ class Library:
                 outputs=[lowering.port(name, x.type) for name, x in zip(names, graph.outputs, strict=False)],
                 preprocessing=graph.attrs.get("preprocessing"),
             )
-            self.compiled = hosts.current().build(graph, self.target)
+            self.compiled = _build(graph, self.target)
         self.manifest.add(self._summary)
 
     def export_library(self, path: PathLike, **options: Any) -> None:
@@ -85,3 +85,13 @@ class Library:
 
     def __call__(self, /, *arrays: Any, **named: Any) -> Any:
         return self.model(*arrays, **named)
+
+
+def _build(graph: Graph, target: Any) -> Any:
+    try:
+        return hosts.current().build(graph, target)
+    except (RuntimeError, ValueError) as error:
+        if targets.has_kernels(target) or isinstance(error, RelayqError):
+            raise
+        reason = str(error).strip().splitlines()[-1].rpartition("is false: ")[2]
+        raise RelayqError(f"This TVM cannot build for {target.kind.name}: {reason}") from error

@@ -73,6 +73,7 @@ def test_a_bad_value_gives_nan():
 @pytest.mark.slow
 @pytest.mark.parametrize("target", ["opencl", "metal"])
 def test_gpus_of_other_makers_build(target, tmp_path):
+    assert relayq.build(quantized(model_of(speech), calibrated=False), target).compiled
     mod = quantized(model_of(segmenter))
     library = relayq.build(mod, target)
     compiled = library.compiled.get_lib() if stock.RELAY else library.compiled.mod

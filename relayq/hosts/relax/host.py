@@ -49,14 +49,10 @@ def lift_onnx(model: Any) -> Graph:
 
 def build(graph: Graph, target: Any) -> Any:
     if not targets.has_kernels(target):
-        with (
-            target,
-            tvm.transform.PassContext(
-                opt_level=3, config={"tirx.disable_vectorize": target.kind.name == "c"}
-            ),
-        ):
-            pipeline = "default" if "cpu" in target.keys else relax.get_default_pipeline(target)
-            return relax.build(lower(graph, stock=True), target, relax_pipeline=pipeline)
+        config = {"tirx.disable_vectorize": target.kind.name == "c"}
+        with target, tvm.transform.PassContext(opt_level=3, config=config):
+            mod = leftovers.prepare(lower(graph, stock=True), target, threaded=False)
+            return relax.build(mod, target, relax_pipeline="default_build")
     mod = lower(graph)
     on_cpu = target.kind.name == "llvm"
     if on_cpu and any(node.op == "opaque" for node in graph.nodes):

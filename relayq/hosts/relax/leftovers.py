@@ -13,7 +13,7 @@ _PARALLEL_WORK = 2**14  # Waking the workers costs more than fewer iterations th
 
 
 def prepare(mod: Any, target: Any, threaded: bool = True) -> Any:
-    """Do to the stock ops of a module what TVM's default pipeline for a CPU leaves out."""
+    """Do to the stock ops of a module what TVM's default pipeline leaves out."""
     passes = [
         relax.backend.DispatchSampling(),
         relax.backend.DispatchSortScan(),
@@ -24,6 +24,8 @@ def prepare(mod: Any, target: Any, threaded: bool = True) -> Any:
     ]
     with target:
         mod = tvm.transform.Sequential(passes)(mod)
+        if "gpu" in target.keys:  # dlight's rules for reductions fail on some that are fused.
+            return dlight.ApplyDefaultSchedule(dlight.gpu.Matmul(), dlight.gpu.Fallback())(mod)
     for name, function in scheduled_functions(mod, threaded).items():
         mod[name] = function
     return mod

@@ -84,7 +84,7 @@ def _walk(mod: Any) -> list[tuple[Any, list[int]]]:
 
 
 def _is_qnn_product(expression: Any) -> bool:
-    """These hide an 8-bit dot product."""
+    """These hide an 8-bit dot product, which `opaque.safe_arguments` must see."""
     return expressions.op_name(expression) in ("qnn.conv2d", "qnn.dense", "qnn.batch_matmul")
 
 
@@ -198,7 +198,8 @@ class _RelayLifter:
         count = 0
         if isinstance(expression, relay.Call):
             count = len(expression.args)
-            expression = relay.Call(expression.op, stand_ins[:count], expression.attrs, None, expression.span)
+            arguments = opaque.safe_arguments(expression, stand_ins[:count])
+            expression = relay.Call(expression.op, arguments, expression.attrs, None, expression.span)
         plain = isinstance(expression, relay.Call) and isinstance(expression.op, tvm.ir.Op)
         captured = dict(zip(sources[count:], stand_ins[count:], strict=True))
         return HostCall(opaque.substitute(expression, captured), tuple(variables), self.module, plain)

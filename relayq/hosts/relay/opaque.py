@@ -9,7 +9,18 @@ import numpy as np
 import tvm
 from tvm import autotvm, relay
 
+from relayq.graph.build import INT8_TYPES
 from relayq.hosts.lifting import Constants, HostCall, opaque_compiler
+
+_DOT_PRODUCTS = ("nn.conv2d", "nn.dense", "nn.batch_matmul")
+
+
+def safe_arguments(call: Any, arguments: Sequence[Any]) -> list[Any]:
+    """Widen the operands of an 8-bit dot product: TVM's x86 rules fail on one that declares no size."""
+    if not isinstance(call.op, tvm.ir.Op) or call.op.name not in _DOT_PRODUCTS:
+        return list(arguments)
+    widens = call.checked_type.dtype == "int32" and all(x.checked_type.dtype in INT8_TYPES for x in call.args)
+    return [relay.cast(x, "int16") if widens else x for x in arguments]
 
 
 def substitute(expression: Any, values: Mapping[Any, Any]) -> Any:
