@@ -32,7 +32,7 @@ def compiler_flags() -> list[str]:
 def main(model: str, data: str, folder: str) -> None:
     module, program = Path(folder, "deployed.so").absolute(), Path(folder, "deploy").absolute()
 
-    # "cpu" is this machine. For others, name the oldest that must run it, such as "cpu:haswell".
+    # "cpu" is this machine. For others, name them, as in "cpu:haswell,cascadelake".
     qmod = relayq.quantize(relayq.from_onnx(model), dataset=data)
     relayq.build(qmod, "cpu").export_library(module)
 

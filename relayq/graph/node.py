@@ -165,6 +165,16 @@ class Node:
         return f"<{self.op} {self.name + ' ' if self.name else ''}{result}>"
 
 
+def _printed(node: Node, operands: Sequence[str]) -> str:
+    op = node.attrs["kernel"].name if node.op == "kernel" else node.op
+    line = f"{f'{node.dtype}{list(node.shape)}' if node.type else 'object'} = {op}({', '.join(operands)})"
+    if node.op != "layer":
+        return line
+    layer = node.attrs["layer"]
+    steps = (layer.core.op if step.op == "core" else step.op for step in layer.program if step.op != "load")
+    return f"{line}  # {', '.join(steps) or 'a copy'}"
+
+
 def post_order(roots: Iterable[Node], stop: Callable[[Node], bool] | None = None) -> list[Node]:
     """Each node once, after its inputs, left to right. Those that `stop` accepts are listed, not entered."""
     order: list[Node] = []
@@ -207,6 +217,20 @@ class Graph:
     def uses(self) -> Counter[Node]:
         """How often each node is read, being a result of the graph included."""
         return Counter([*self.outputs, *(source for node in self.nodes for source in node.inputs)])
+
+    def __str__(self) -> str:
+        """A line for each op, with constants in place."""
+        names = {node: node.name for node in self.inputs}
+        lines: list[str] = []
+        for node in self.nodes:
+            if node.is_const:
+                names[node] = (
+                    f"{node.value.item():g}" if node.size == 1 else f"{node.dtype}{list(node.shape)}"
+                )
+            elif node not in names:
+                names[node] = f"%{len(lines)}"
+                lines.append(f"{names[node]}: {_printed(node, [names[x] for x in node.inputs])}")
+        return "\n".join([*lines, f"return {', '.join(names[node] for node in self.outputs)}"])
 
     def with_outputs(self, outputs: Iterable[Node]) -> Graph:
         return Graph(self.inputs, tuple(outputs), self.attrs)
