@@ -9,7 +9,7 @@ import shutil
 import sys
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
@@ -26,11 +26,16 @@ Details = dict[str, float]
 
 @dataclass(frozen=True)
 class Job:
-    """A float model with fixed shapes, and its calibration batches."""
+    """A float model, and its calibration batches. `shapes` has bounds for sizes that it leaves open.
+
+    relayq saves its `ranges` if there are batches, and otherwise loads them.
+    """
 
     model: Path
     feeds: list[dict[str, np.ndarray]]
     avx2: bool
+    shapes: dict[str, Any] | None = field(default=None, kw_only=True)
+    ranges: Path | None = field(default=None, kw_only=True)
 
     @property
     def batch(self) -> int:
@@ -67,12 +72,17 @@ def prepare_relayq(job: Job, output: Path, *, calibrated: bool) -> Details:
     import relayq
     from relayq.report import int8_share
 
-    mod = relayq.from_onnx(job.model)
+    mod = relayq.from_onnx(job.model, job.shapes)
     start = time.perf_counter()
-    mod = relayq.quantize(mod, dataset=job.feeds if calibrated else None)
-    seconds = time.perf_counter() - start
+    with relayq.qconfig(**{"save_ranges" if job.feeds else "load_ranges": job.ranges}):
+        mod = relayq.quantize(mod, dataset=job.feeds if calibrated and job.feeds else None)
+    quantized = time.perf_counter()
     relayq.build(mod, "cpu:haswell" if job.avx2 else "cpu").export_library(output)
-    return {"quantize_s": seconds, "int8_share": 100 * int8_share(relayq.layers(mod))}
+    return {
+        "quantize_s": quantized - start,
+        "build_s": time.perf_counter() - quantized,
+        "int8_share": 100 * int8_share(relayq.layers(mod)),
+    }
 
 
 def prepare_exported(job: Job, output: Path) -> Details:
@@ -90,10 +100,14 @@ def load_relayq(path: Path, threads: int) -> Run:
 
 
 def prepare_onnxruntime(job: Job, output: Path) -> Details:
+    import onnx
     from onnxruntime import quantization
 
     feeds = iter(job.feeds)
-    quantization.quant_pre_process(job.model, output, skip_symbolic_shape=True)
+    model = onnx.load(job.model)
+    if model.opset_import[0].version < 13:  # the first with a scale for each channel
+        model = onnx.version_converter.convert_version(model, 13)
+    quantization.quant_pre_process(model, output, skip_symbolic_shape=True)
     quantization.quantize_static(
         output,
         output,

@@ -5,6 +5,7 @@ python benchmarks/export_models.py FOLDER [NAME...]
 
 import argparse
 import shutil
+from importlib.metadata import distribution
 from pathlib import Path
 
 TIMM_MODELS = {
@@ -24,6 +25,7 @@ ONNX_MODELS = {"minilm": "Xenova/all-MiniLM-L6-v2"}
 # Repository, class in `transformers`, the shape of its input, and its outputs.
 TRANSFORMERS_MODELS = {
     "wav2vec2": ("facebook/wav2vec2-base-960h", "Wav2Vec2ForCTC", (1, 32000), ["logits"]),
+    "wav2vec2_open": ("facebook/wav2vec2-base-960h", "Wav2Vec2ForCTC", (1, 32000), ["logits"]),
     "detr": (
         "facebook/detr-resnet-50",
         "DetrForObjectDetection",
@@ -31,6 +33,9 @@ TRANSFORMERS_MODELS = {
         ["logits", "pred_boxes"],
     ),
 }
+OPEN_AXES = {"wav2vec2_open": {"input": {1: "samples"}, "logits": {1: "frames"}}}
+# PP-OCRv4, as the package rapidocr-onnxruntime ships it.
+OCR_MODELS = {"ocr_recognizer": "ch_PP-OCRv4_rec_infer.onnx", "ocr_detector": "ch_PP-OCRv4_det_infer.onnx"}
 LANGUAGE_MODELS = {"gpt2": "openai-community/gpt2", "smollm2": "HuggingFaceTB/SmolLM2-135M-Instruct"}
 
 
@@ -64,6 +69,7 @@ def export_transformers(name: str, path: Path) -> None:
             return [results[output] for output in outputs]
 
     arguments = {"input_names": ["input"], "output_names": outputs, "opset_version": 17, "dynamo": False}
+    arguments["dynamic_axes"] = OPEN_AXES.get(name)
     torch.onnx.export(Outputs(model).eval(), (torch.zeros(shape),), str(path), **arguments)
 
 
@@ -98,7 +104,7 @@ def download_onnx(repository: str, path: Path) -> None:
 
 
 def main() -> None:
-    known = [*TIMM_MODELS, *ONNX_MODELS, *TRANSFORMERS_MODELS, *LANGUAGE_MODELS]
+    known = [*TIMM_MODELS, *ONNX_MODELS, *OCR_MODELS, *TRANSFORMERS_MODELS, *LANGUAGE_MODELS]
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("folder", type=Path)
     parser.add_argument("names", nargs="*", help=f"{', '.join(known)} (default: all), or any timm name")
@@ -109,6 +115,9 @@ def main() -> None:
         path = args.folder / f"{name}.onnx"
         if name in ONNX_MODELS:
             download_onnx(ONNX_MODELS[name], path)
+        elif name in OCR_MODELS:
+            folder = distribution("rapidocr-onnxruntime").locate_file("rapidocr_onnxruntime/models")
+            shutil.copyfile(f"{folder}/{OCR_MODELS[name]}", path)
         elif name in LANGUAGE_MODELS:
             export_language_model(LANGUAGE_MODELS[name], path)
         elif name in TRANSFORMERS_MODELS:

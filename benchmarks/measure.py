@@ -80,6 +80,24 @@ def outputs(
     return [np.concatenate(each) for each in zip(*(run(*feed.values()) for feed in feeds), strict=True)]
 
 
+def first_outputs(
+    engine: str, artifact: Path, threads: int, feeds: list[dict[str, np.ndarray]]
+) -> list[np.ndarray]:
+    """For each feed, in whatever shape it has."""
+    run = _loaded(engine, artifact, threads)
+    return [np.array(run(*feed.values())[0]) for feed in feeds]
+
+
+def _stream(engine: str, artifact: Path, threads: int, calls: Sequence[Sequence[np.ndarray]]) -> float:
+    """The mean of one pass over the calls, in milliseconds, after one that refills the caches."""
+    run = _loaded(engine, artifact, threads)
+    run(*calls[-1])
+    start = time.perf_counter()
+    for inputs in calls:
+        run(*inputs)
+    return 1e3 * (time.perf_counter() - start) / len(calls)
+
+
 def _burst(engine: str, artifact: Path, threads: int, inputs: Sequence[np.ndarray]) -> float:
     """The median of a short run of calls, in milliseconds, after two that refill the caches."""
     run, times = _loaded(engine, artifact, threads), list[float]()
@@ -100,9 +118,18 @@ def _settle() -> None:
 
 
 def latencies(
-    artifacts: Mapping[str, Path], threads: int, avx2: bool, inputs: Sequence[np.ndarray], rounds: int
+    artifacts: Mapping[str, Path],
+    threads: int,
+    avx2: bool,
+    inputs: Sequence[Any],
+    rounds: int,
+    is_stream: bool = False,
 ) -> dict[str, list[float]]:
-    """Each engine's time in each round. The engines take turns, so that drift touches all alike."""
+    """Each engine's time in each round. The engines take turns, so that drift touches all alike.
+
+    The `inputs` are those of one call, or if it `is_stream`, of many.
+    """
+    timer: Callable[..., float] = _stream if is_stream else _burst
     times: dict[str, list[float]] = {engine: [] for engine in artifacts}
     with ExitStack() as stack:
         workers = {
@@ -110,7 +137,9 @@ def latencies(
         }
         for _ in range(rounds + 1):
             for name, worker in workers.items():
-                times[name].append(worker.submit(_burst, name, artifacts[name], threads, inputs).result())
+                times[name].append(
+                    worker.submit(timer, name.partition(" ")[0], artifacts[name], threads, inputs).result()
+                )
                 worker.submit(_settle).result()
     return {engine: each[1:] for engine, each in times.items()}
 

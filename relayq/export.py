@@ -14,7 +14,6 @@ from relayq.errors import RelayqError
 from relayq.files import PathLike, atomic_write, check_writable
 from relayq.graph import Graph
 from relayq.kernels.jit import Opaque
-from relayq.onnx_io.batch import keeps_samples_apart
 from relayq.onnx_io.files import Source, load_model
 from relayq.onnx_io.inputs import Shapes, batch_symbol
 from relayq.onnx_io.patterns import in_runtime_patterns
@@ -22,6 +21,7 @@ from relayq.onnx_io.reader import read_loaded
 from relayq.onnx_io.writer import KeepAsOnnx, write
 from relayq.passes.annotate import annotate
 from relayq.passes.marks import FOR_RUNTIMES
+from relayq.passes.samples import keeps_samples_apart
 from relayq.quantizer.calibrate import calibrate
 from relayq.quantizer.calibrate.network import Network
 from relayq.quantizer.equalize import equalize
@@ -38,7 +38,7 @@ EQUALIZING_BATCHES = 64
 def export_qdq(model: Source, output: PathLike, dataset: Any, shapes: Shapes | None = None) -> Findings:
     """Calibrate `model` under the current qconfig, and write it to `output` in the form that runtimes fuse.
 
-    Shapes are fixed, but for a symbolic batch: that stays symbolic if no layer mixes the samples.
+    Open sizes stay open. So does a batch that is the only one, if no layer mixes the samples.
     """
     check_writable(output)
     config = current_qconfig()
@@ -57,7 +57,7 @@ def export_qdq(model: Source, output: PathLike, dataset: Any, shapes: Shapes | N
     else:
         graph, config, dataset = _for_runtimes(graph, config, dataset, frontend.compile_opaque)
     graph, findings = calibrate(graph, config, dataset, frontend.compile_opaque)
-    symbol = batch_symbol(original.graph)
+    symbol = None if graph.is_open else batch_symbol(original.graph)
     if symbol and not (_runs_any_batch(graph) and _has_independent_samples(original, folder, graph)):
         logger.warning("The exported model has a fixed batch of %d.", graph.inputs[0].shape[0])
         symbol = None

@@ -37,6 +37,7 @@ class Library:
                 lowering.manifest_for(self.target),
                 inputs=[lowering.port(x.name, x.type) for x in graph.inputs],
                 outputs=[lowering.port(name, x.type) for name, x in zip(names, graph.outputs, strict=False)],
+                open_inputs=lowering.open_inputs(graph.inputs),
                 preprocessing=graph.attrs.get("preprocessing"),
             )
             self.compiled = _build(graph, self.target)

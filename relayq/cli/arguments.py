@@ -45,7 +45,13 @@ def _model(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", type=Path, metavar="MODEL.onnx")
     add = parser.add_argument_group("model").add_argument
     repeated: dict[str, Any] = {"action": "append", "default": []}
-    add("--shape", type=values.shape, metavar="NAME=1,3,224,224", help="an input's shape", **repeated)
+    add(
+        "--shape",
+        type=values.shape,
+        metavar="NAME=1,3,224,224",
+        help="an input's shape, or one size by its name; a size may be bounds, as in batch=1..64",
+        **repeated,
+    )
     add(
         "--skip-conv-layers",
         type=values.indices,
@@ -124,6 +130,14 @@ def _bench(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("module", type=Path, metavar="model.so")
     add("--threads", type=values.positive_int, metavar="N", help="default: one for each core")
+    add(
+        "--shape",
+        type=values.shape,
+        action="append",
+        default=[],
+        metavar="NAME=1,128",
+        help="for open sizes: an input's shape, or one size by its name",
+    )
     add("--time", type=values.seconds, default=2.0, metavar="2s", help="how long to measure for")
     add("--layers", action="store_true", help="time each kernel against its compute and memory limits")
     add("--json", action="store_true", help="print JSON in place of text")

@@ -3,6 +3,7 @@
 import json
 import time
 from argparse import Namespace
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from typing import Any
 
@@ -12,13 +13,20 @@ from relayq import hosts
 from relayq.errors import RelayqError
 from relayq.report import text
 from relayq.runtime.model import Model, load
+from relayq.runtime.timing import made_up_inputs
 
 _LEAST_RUNS = 3
 
 
 def run(args: Namespace) -> None:
     model = load(args.module, args.threads)
-    result = {"device": model.device, "threads": model.threads, **latency(model, args.time)}
+    if not all(isinstance(n, int) for _, shape in args.shape for n in shape):
+        raise RelayqError("bench times one size, so --shape takes no bounds here.")
+    shapes = model.shapes(dict(args.shape))
+    if args.layers and any(shapes[name] != typical for name, typical in model.shapes().items()):
+        raise RelayqError("--layers times the sizes that the module was planned for. Leave out --shape.")
+    result = {"device": model.device, "threads": model.threads, **latency(model, args.time, shapes)}
+    result |= {"shapes": shapes} if shapes else {}
     if args.layers:
         rounds = int(np.clip(1e3 * args.time / result["median_ms"], 1, 200))
         result["kernels"] = _kernel_rows(model, rounds)
@@ -27,6 +35,8 @@ def run(args: Namespace) -> None:
         return
     if args.layers:
         print(_kernel_table(result["kernels"]), end="\n\n")
+    for name, shape in shapes.items():
+        print(text.printable(f"{name}: {text.shape(shape)}"))
     where = "the GPU, copies included" if model.device == "cuda" else f"{model.threads} CPU thread(s)"
     print(
         "{median_ms:.3f} ms a call (median of {runs}; fastest {min_ms:.3f}, 90% within {p90_ms:.3f}) "
@@ -34,9 +44,11 @@ def run(args: Namespace) -> None:
     )
 
 
-def latency(model: Model, seconds: float) -> dict[str, Any]:
+def latency(
+    model: Model, seconds: float, shapes: Mapping[str, Sequence[int]] | None = None
+) -> dict[str, Any]:
     """NumPy in to NumPy out, after a first call that is not counted."""
-    arrays, times = _sample_inputs(model), list[float]()
+    arrays, times = made_up_inputs(model.inputs, shapes or model.shapes()), list[float]()
     model(*arrays)
     end = time.perf_counter() + seconds
     while (start := time.perf_counter()) < end or len(times) < _LEAST_RUNS:
@@ -44,17 +56,6 @@ def latency(model: Model, seconds: float) -> dict[str, Any]:
         times.append(time.perf_counter() - start)
     least, median, most = (1e3 * np.percentile(times, [0, 50, 90])).tolist()
     return {"runs": len(times), "median_ms": median, "min_ms": least, "p90_ms": most}
-
-
-def _sample_inputs(model: Model) -> list[np.ndarray]:
-    """Noise for floats. Integers may be indices, and zero is the one that is always valid."""
-    generator, arrays = np.random.default_rng(0), []
-    for name, extents, dtype in model.inputs:
-        if extents is None or dtype is None or None in extents:
-            raise RelayqError(f"The module does not fix the shape of {name!r}. Time it with `relayq.load`.")
-        noise = generator.standard_normal(tuple(filter(None, extents)))
-        arrays.append(np.asarray(noise * (np.dtype(dtype).kind == "f"), dtype))
-    return arrays
 
 
 def _kernel_rows(model: Model, rounds: int) -> list[dict[str, Any]]:

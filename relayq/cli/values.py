@@ -3,6 +3,9 @@
 import math
 import re
 from argparse import ArgumentTypeError
+from typing import Any
+
+from relayq.shapes import extent
 
 _SECONDS = {"": 1, "s": 1, "m": 60, "h": 3600}
 _LONGEST_RANGE = 100_000
@@ -26,13 +29,15 @@ def indices(text: str) -> list[int]:
     return found
 
 
-def shape(text: str) -> tuple[str, tuple[int, ...]]:
-    """`NAME=1,3,224,224`, or with x between the sizes."""
+def shape(text: str) -> tuple[str, tuple[Any, ...]]:
+    """`NAME=1,3,224,224`, or with x between the sizes. A size may be bounds, such as `16..2048`."""
     name, _, sizes = text.rpartition("=")
     words = _words(sizes.lower().replace("x", ","))
-    if not name or not all(word.isdecimal() and int(word) for word in words):
-        raise ArgumentTypeError(f"{text!r} is not a name and positive sizes, such as input=1,3,224,224")
-    return name, tuple(map(int, words))
+    if not name or not all(map(extent, words)):
+        raise ArgumentTypeError(
+            f"{text!r} is not a name and positive sizes, such as input=1,3,224,224 or batch=1..64"
+        )
+    return name, tuple(map(extent, words))
 
 
 def seconds(text: str) -> float:
@@ -86,4 +91,4 @@ def _number_or_percent(text: str) -> float:
 
 
 def continues_list(text: str) -> bool:
-    return bool(re.fullmatch(r"-?\.?\d[-\d.,\])]*", text))
+    return bool(re.fullmatch(r"-?\.{0,2}\d[-\d.,\])]*", text))

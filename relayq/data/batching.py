@@ -3,59 +3,67 @@
 import itertools
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from relayq.data.calls import calls, declared_shapes
 from relayq.data.images import Images
-from relayq.data.inputs import InputTypes, as_array, convert, name_values
+from relayq.data.inputs import Arrays, Batch, InputTypes, as_array, convert, name_values
 from relayq.data.sources import open_dataset
 from relayq.errors import RelayqError
+from relayq.graph.sizes import is_open
 from relayq.system import release
 
 MAX_BATCHES = 10_000
 # The pages of a mapped file are given back whenever this many bytes of them have been read.
 RESIDENT_BYTES = 2**24
+_EMPTY = "The dataset is empty. A generator can be read only once: if it was used before, make a new one."
 
-Arrays = dict[str, np.ndarray]
 Shape = tuple[int, ...]
 
 
-@dataclass(frozen=True)
-class Batch:
-    """One call's inputs, in the model's exact shapes and dtypes.
-
-    The first `count` of its `size` samples are new. The rest, in a last batch, repeat them.
-    """
-
-    arrays: Arrays
-    count: int
-    size: int
-
-
-def batches(dataset: Any, inputs: InputTypes, most: float = MAX_BATCHES) -> Iterator[Batch]:
+def batches(
+    dataset: Any, inputs: InputTypes, most: float = MAX_BATCHES, separable: bool = True
+) -> Iterator[Batch]:
     """Stream `dataset` once, holding one batch at a time. Raises for no batch, or more than `most`.
 
     A dataset is a path (see `open_dataset`), an array or a dict of arrays with samples on the first
     axis, or any iterable of arrays, dicts or tuples, each one sample or a batch of any size.
+    For a model with open sizes, see `calls`.
     """
     if isinstance(dataset, str | os.PathLike):
         dataset = open_dataset(dataset, inputs)
+    if any(map(is_open, declared_shapes(inputs).values())):
+        yield from _open_batches(dataset, inputs, most, separable)
+        return
     size, sample_shapes = split_batch_axis(inputs)
     if isinstance(dataset, Sequence | Images):
         _check_length(len(dataset), most * size)
     samples = _samples(items_of(dataset), inputs, sample_shapes, most * size)
     group = list(itertools.islice(samples, size))
     if not group:
-        raise RelayqError(
-            "The dataset is empty. A generator can be read only once: if it was used before, make a new one."
-        )
+        raise RelayqError(_EMPTY)
     while group:
         filled = list(itertools.islice(itertools.cycle(group), size))
         arrays = {name: np.stack([s[name] for s in filled]).reshape(inputs[name].shape) for name in inputs}
         yield Batch(arrays, len(group), size)
         group = list(itertools.islice(samples, size))
+
+
+def _open_batches(dataset: Any, inputs: InputTypes, most: float, separable: bool) -> Iterator[Batch]:
+    if isinstance(dataset, Sequence | Images):
+        _check_length(len(dataset), most)
+    count = 0
+    for count, batch in enumerate(calls(items_of(dataset), inputs, separable, _is_stacked(dataset)), 1):
+        _check_length(count, most)
+        yield batch
+    if not count:
+        raise RelayqError(_EMPTY)
+
+
+def _is_stacked(dataset: Any) -> bool:
+    return isinstance(dataset, Mapping) or hasattr(dataset, "shape")
 
 
 def split_batch_axis(inputs: InputTypes) -> tuple[int, dict[str, Shape]]:
@@ -68,7 +76,7 @@ def split_batch_axis(inputs: InputTypes) -> tuple[int, dict[str, Shape]]:
 
 
 def items_of(dataset: Any) -> Iterator[Any]:
-    if isinstance(dataset, Mapping) or hasattr(dataset, "shape"):
+    if _is_stacked(dataset):
         return iter([dataset])
     try:
         return iter(dataset)

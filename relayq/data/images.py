@@ -9,13 +9,17 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageOps
 
+from relayq.data.calls import declared_shapes
 from relayq.data.image_files import ImageFiles
 from relayq.data.inputs import InputType
 from relayq.errors import RelayqError
+from relayq.graph.sizes import bounds, is_open
 
 IMAGENET_CROP = 0.875
 IMAGENET_MEAN = {1: (0.449,), 3: (0.485, 0.456, 0.406)}
 IMAGENET_STD = {1: (0.226,), 3: (0.229, 0.224, 0.225)}
+# Networks halve an image up to five times, and many take only sides that this leaves whole.
+SIDE_STEP = 32
 FITS = ("crop", "letterbox", "stretch")
 LETTERBOX_GREY = "#727272"  # 114, as YOLO pads
 
@@ -40,7 +44,7 @@ class ImageReader:
     """Reads image files as samples of one model input, channel-first or channel-last."""
 
     def __init__(self, input_type: InputType, preprocessing: Preprocessing) -> None:
-        shape = tuple(input_type.shape)
+        shape = declared_shapes({"image": input_type})["image"]
         if len(shape) != 4 or not {shape[1], shape[3]} & {1, 3}:
             raise RelayqError(
                 f"The model's input has shape {shape}, which is not a batch of grey or RGB images. "
@@ -55,7 +59,10 @@ class ImageReader:
         self.preprocessing, self.fit = preprocessing, preprocessing.fit
         if self.fit not in FITS:
             raise RelayqError(f"fit is {self.fit!r}, but must be one of {', '.join(FITS)}.")
-        side = min(self.height, self.width)
+        self.is_open = is_open((self.height, self.width))
+        if self.is_open and preprocessing.resize is not None:
+            raise RelayqError("The model takes images of any size, so resize does not apply. Fix its shape.")
+        side = 0 if self.is_open else min(self.height, self.width)
         self.resize = round(side / IMAGENET_CROP) if preprocessing.resize is None else preprocessing.resize
         if self.resize < side:
             raise RelayqError(f"resize is {self.resize}, but must be at least the model's {side} pixels.")
@@ -76,7 +83,8 @@ class ImageReader:
         values = "pixels 0 to 255" if self.plain_pixels else f"pixels 0 to 1, mean {mean}, std {std}"
         colour = "RGB"[self.order] if self.channels == 3 else "grey"
         fit = f"resize {self.resize}, centre crop" if self.fit == "crop" else self.fit
-        return f"{colour}, {fit} {self.height}x{self.width}, {values}"
+        size = "each near its own size" if self.is_open else f"{fit} {self.height}x{self.width}"
+        return f"{colour}, {size}, {values}"
 
     def read(self, path: Path) -> np.ndarray:
         try:
@@ -103,11 +111,24 @@ class ImageReader:
 
     def _fitted(self, image: Image.Image) -> Image.Image:
         size = self.width, self.height
+        if self.is_open:
+            return image.resize(self._nearest_size(image), Image.Resampling.BILINEAR)
         if self.fit == "stretch":
             return image.resize(size, Image.Resampling.BILINEAR)
         if self.fit == "letterbox":
             return ImageOps.pad(image, size, Image.Resampling.BILINEAR, LETTERBOX_GREY)
         return self._crop(image)
+
+    def _nearest_size(self, image: Image.Image) -> tuple[int, int]:
+        """An open side follows the image, scaled as a fixed side is."""
+        sides = (self.width, image.width), (self.height, image.height)
+        scale = next((n / own for n, own in sides if not is_open(n)), 1.0)
+
+        def nearest(n: int, own: int) -> int:
+            low, high = bounds(n)
+            return min(max(max(round(own * scale / SIDE_STEP), 1) * SIDE_STEP, low), high)
+
+        return nearest(*sides[0]), nearest(*sides[1])
 
     def _crop(self, image: Image.Image) -> Image.Image:
         cover = max(self.width / image.width, self.height / image.height)

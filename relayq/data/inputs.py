@@ -2,11 +2,13 @@
 
 import difflib
 from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 import numpy as np
 
 from relayq.errors import RelayqError
+from relayq.graph.sizes import Symbol
 
 
 class InputType(Protocol):
@@ -20,6 +22,21 @@ class InputType(Protocol):
 
 
 InputTypes = Mapping[str, InputType]
+Arrays = dict[str, np.ndarray]
+
+
+@dataclass(frozen=True)
+class Batch:
+    """One call's inputs, in the model's exact shapes and dtypes.
+
+    The first `count` of its `size` samples are new. The rest, in a last batch, repeat them. `given` has the
+    open sizes of the call that the user gave, of which this may be a part.
+    """
+
+    arrays: Arrays
+    count: int
+    size: int
+    given: Mapping[Symbol, int] = field(default_factory=dict)
 
 
 def name_values(item: Any, names: list[str], where: str) -> dict[str, Any]:

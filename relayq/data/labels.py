@@ -7,10 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from relayq.data.batching import Batch, batches, items_of, split_batch_axis
-from relayq.data.inputs import InputTypes, as_array, name_values
+from relayq.data.batching import batches, items_of, split_batch_axis
+from relayq.data.inputs import Batch, InputTypes, as_array, name_values
 from relayq.data.sources import LABELS
 from relayq.errors import RelayqError
+from relayq.runtime.executor import Port
 
 
 def labelled_batches(dataset: Any, inputs: InputTypes) -> Iterator[tuple[Batch, np.ndarray | None]]:
@@ -21,9 +22,10 @@ def labelled_batches(dataset: Any, inputs: InputTypes) -> Iterator[tuple[Batch, 
     if not (first and _has_labels(first[0], inputs)):
         yield from zip(batches(items, inputs, math.inf), itertools.repeat(None))
         return
-    with_labels = {**inputs, LABELS: np.empty(split_batch_axis(inputs)[0], "int64")}
+    with_labels = {**inputs, LABELS: Port(LABELS, (split_batch_axis(inputs)[0],), "int64")}
     named = (name_values(item, list(with_labels), "The dataset") for item in items)
-    for batch in batches(map(_with_flat_labels, named), with_labels, math.inf):
+    flat = (_with_flat_labels(item, inputs) for item in named)
+    for batch in batches(next(flat) if isinstance(dataset, Mapping) else flat, with_labels, math.inf):
         yield batch, batch.arrays.pop(LABELS)[: batch.count]
 
 
@@ -37,8 +39,9 @@ def _has_labels(item: Any, inputs: InputTypes) -> bool:
     )
 
 
-def _with_flat_labels(item: dict[str, Any]) -> dict[str, Any]:
+def _with_flat_labels(item: dict[str, Any], inputs: InputTypes) -> dict[str, Any]:
     labels = as_array(item[LABELS], "The labels")
     if math.prod(labels.shape[1:]) > 1:
         raise RelayqError(f"The labels have shape {labels.shape}. Give one class number for each sample.")
-    return {**item, LABELS: labels.ravel()}
+    is_one_sample = all(np.ndim(item[name]) < len(each.shape) for name, each in inputs.items())
+    return {**item, LABELS: labels.reshape(() if is_one_sample and labels.size == 1 else -1)}

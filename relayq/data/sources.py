@@ -1,10 +1,13 @@
-"""Datasets on disk: .npy, .npz, and folders or lists of images."""
+"""Datasets on disk: .npy, .npz, folders of those, and folders or lists of images."""
 
+import random
 import zipfile
 import zlib
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from tokenize import TokenError
+from typing import Any
 
 import numpy as np
 
@@ -15,10 +18,31 @@ from relayq.errors import RelayqError
 from relayq.files import PathLike
 
 LABELS = "labels"
+_ARRAY_SUFFIXES = (".npy", ".npz")
 
 
 def holds_images(path: Path) -> bool:
-    return path.is_dir() or path.suffix.lower() in image_files.LIST_SUFFIXES
+    return not _array_files(path) if path.is_dir() else path.suffix.lower() in image_files.LIST_SUFFIXES
+
+
+def _array_files(folder: Path) -> list[Path]:
+    """None if it also has images, beside which an array is more likely their labels."""
+    files = sorted(path for path in folder.iterdir() if not path.name.startswith("."))
+    has_images = any(path.suffix.lower() in image_files.SUFFIXES for path in files)
+    return [path for path in files if path.suffix.lower() in _ARRAY_SUFFIXES and not has_images]
+
+
+class CallFiles(Sequence[Any]):
+    """Files that each hold the inputs of one call. They are read as they are needed."""
+
+    def __init__(self, paths: Sequence[Path], names: list[str]) -> None:
+        self.paths, self._names = paths, names
+
+    def __len__(self) -> int:
+        return len(self.paths)
+
+    def __getitem__(self, number: Any) -> Any:
+        return _read_arrays(self.paths[number], self._names, None)
 
 
 def open_dataset(
@@ -27,8 +51,10 @@ def open_dataset(
     preprocessing: Preprocessing | None = None,
     limit: int | None = None,
     labelled: bool = False,
-) -> Images | np.ndarray | dict[str, np.ndarray]:
+) -> Images | CallFiles | np.ndarray | dict[str, np.ndarray]:
     """A .npy (first axis: samples), an .npz (one key per input), or a folder or a list of images.
+
+    In a folder of .npy or .npz files, each file is one call.
 
     With a `limit`, only that many samples are read. Labels are read only if it is to be `labelled`.
     """
@@ -39,16 +65,26 @@ def open_dataset(
         if len(inputs) != 1:
             raise RelayqError(f"Images feed one input, but the model has {len(inputs)}. Use an .npz file.")
         reader = ImageReader(next(iter(inputs.values())), preprocessing or Preprocessing())
-        files = _image_files(path, labelled)
-        return Images(files if labelled else replace(files, labels=()), reader, limit)
+        found = _image_files(path, labelled)
+        return Images(found if labelled else replace(found, labels=()), reader, limit)
     if preprocessing:
         raise RelayqError(f"Resize, mean and the like apply to images only; {path} is used as it is.")
-    if path.suffix.lower() not in (".npy", ".npz"):
+    names = [*inputs, *([LABELS] if labelled else [])]
+    if path.is_dir():
+        files = _array_files(path)
+        return CallFiles(
+            files if limit is None else random.Random(0).sample(files, min(limit, len(files))), names
+        )
+    if path.suffix.lower() not in _ARRAY_SUFFIXES:
         raise RelayqError(
             f"The dataset {path} is not a .npy file, an .npz file, or a folder or list of images."
         )
+    return _read_arrays(path, names, limit)
+
+
+def _read_arrays(path: Path, names: list[str], limit: int | None) -> np.ndarray | dict[str, np.ndarray]:
     try:
-        return _load_arrays(path, [*inputs, *([LABELS] if labelled else [])], limit)
+        return _load_arrays(path, names, limit)
     except (OSError, ValueError, EOFError, TokenError, zipfile.BadZipFile, zlib.error) as error:
         raise RelayqError(
             f"Cannot read {path}: it is damaged, or holds pickled objects, which are never loaded. "

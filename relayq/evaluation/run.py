@@ -15,6 +15,7 @@ from relayq.data.labels import labelled_batches
 from relayq.data.sources import holds_images
 from relayq.errors import RelayqError
 from relayq.evaluation.scores import Evaluation, Scores
+from relayq.quantizer.padding import Padding
 from relayq.runtime.model import load
 
 
@@ -69,6 +70,8 @@ def _by_sample(model: Callable[..., Any], batch: Batch) -> list[np.ndarray]:
     """The outputs, each with a row for each new sample of the batch."""
     results = model(*batch.arrays.values())
     outputs = list(map(np.asarray, results if isinstance(results, tuple | list) else [results]))
+    if padding := Padding.of_call(batch.arrays):  # What a model gives there means nothing.
+        outputs = [padding.replaced_in_output(x) for x in outputs]
     if batch.size == 1:
         return [x if x.shape[:1] == (1,) else x[None] for x in outputs]
     if any(x.shape[:1] != (batch.size,) for x in outputs):

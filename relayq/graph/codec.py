@@ -15,6 +15,7 @@ def storable(cls: T) -> T:
     Users keep that text. A class or a field that is renamed gives its first name as `stored_as`.
     """
     _CLASSES[_tag(cls)] = cls
+    cls.is_storable = True  # type: ignore[attr-defined]
     return cls
 
 

@@ -13,6 +13,7 @@ import numpy as np
 from relayq.graph import build as b
 from relayq.graph.build import Value
 from relayq.graph.node import LayerInfo, Node, Window, post_order
+from relayq.graph.sizes import ceil_div, is_open, least, most
 
 
 def move_axis(x: Node, source: int, destination: int) -> Node:
@@ -33,6 +34,10 @@ def channels_first(x: Node) -> Node:
 def along(vector: Node, axis: int, rank: int) -> Node:
     """Shape a vector to broadcast along one axis."""
     return b.reshape(vector, (-1,) + (1,) * (rank - 1 - axis % rank))
+
+
+def filled(shape: Sequence[int], value: np.generic) -> Node:
+    return b.broadcast(b.const(value), shape) if is_open(shape) else b.const(np.full(shape, value))
 
 
 def dense(x: Node, weights: Node, info: LayerInfo | None = None) -> Node:
@@ -57,10 +62,11 @@ def matmul(x: Node, y: Node, info: LayerInfo | None = None) -> Node:
 def ordered_matmul(x: Node, y: Node, info: LayerInfo | None = None) -> Node:
     """`x @ y`, where `y` has at least two axes and takes the place of the weights."""
     filters = move_axis(y, -1, -2)
+    x = b.conformed(x, (*x.shape[:-1], y.shape[-2])) if is_open((x.shape[-1], y.shape[-2])) else x
     if math.prod(y.shape[:-2]) == 1:
         product = dense(x, b.reshape(filters, filters.shape[-2:]), info)
         return b.with_rank(product, y.rank) if x.rank > 1 else product
-    batch = np.broadcast_shapes(x.shape[:-2], y.shape[:-2])
+    batch = b.common_shape(x.shape[:-2], y.shape[:-2])
     (rows, depth), columns = x.shape[-2:], y.shape[-1]
     x = b.reshape(b.broadcast(x, (*batch, rows, depth)), (-1, rows, depth))
     filters = b.reshape(b.broadcast(filters, (*batch, columns, depth)), (-1, columns, 1, depth))
@@ -76,7 +82,7 @@ def is_weights(x: Node) -> bool:
 
 def is_constant(x: Node) -> bool:
     """Whether `x` depends on no input, and on nothing that only a host can compute."""
-    return all(node.op not in ("input", "opaque") for node in post_order([x]))
+    return all(node.op not in ("input", "opaque", "arange") and not node.is_open for node in post_order([x]))
 
 
 def conv_transpose(
@@ -100,7 +106,7 @@ def conv_transpose(
     for axis, extra in enumerate(output_padding or [0] * rank):
         (before, after), n, stride = window.padding[axis], x.shape[axis + 1], strides[axis]
         stop = (n - 1) * stride + window.span[axis] - after + extra
-        padding.append((short[axis] - 1, max(math.ceil(stop / stride) - n, 0)))
+        padding.append((short[axis] - 1, most(ceil_div(stop, stride) - n, 0)))
         crop.append(slice(before, stop))
     y = b.conv(x, weights, Window.of(short, padding=padding), groups, info=info)
 
@@ -143,8 +149,8 @@ def ceil_mode(window: Window, spatial: Sequence[int]) -> Window:
     padding = []
     axes = zip(spatial, window.padding, window.span, window.strides, strict=True)
     for n, (before, after), span, stride in axes:
-        last = min(math.ceil((n + before + after - span) / stride), (n + before - 1) // stride)
-        padding.append((before, max(after, last * stride + span - n - before)))
+        last = least(ceil_div(n + before + after - span, stride), (n + before - 1) // stride)
+        padding.append((before, most(after, last * stride + span - n - before)))
     return replace(window, padding=tuple(padding))
 
 
@@ -155,6 +161,8 @@ def max_pool(x: Node, window: Window, ceil: bool = False) -> Node:
 def average_pool(x: Node, window: Window, ceil: bool = False, count_padding: bool = False) -> Node:
     """Padding that only `ceil` adds is never counted."""
     full = ceil_mode(window, x.shape[1:-1]) if ceil else window
+    if is_open(x.shape[1:-1]):
+        return b.div(b.pool("sum", x, full), _counted_taps(x.shape[1:-1], window, full, count_padding))
     count = np.ones(())
     for axis, outputs in enumerate(full.output(x.shape[1:-1])):
         (before, after), n = window.padding[axis], x.shape[axis + 1]
@@ -166,6 +174,22 @@ def average_pool(x: Node, window: Window, ceil: bool = False, count_padding: boo
     return b.div(b.pool("sum", x, full), count[..., None])
 
 
+def _counted_taps(spatial: Sequence[int], window: Window, full: Window, count_padding: bool) -> Value:
+    """On a map of open size: the same pool over ones."""
+    if not full.padded or (count_padding and full == window):
+        return window.taps
+    ones = b.broadcast(b.const(1, "float32"), (1, *spatial, 1))
+    if count_padding:
+        extra = [
+            (0, more - after) for (_, more), (_, after) in zip(full.padding, window.padding, strict=True)
+        ]
+        ones = b.broadcast(
+            b.const(1, "float32"), (1, *(n + sum(x) for n, x in zip(spatial, window.padding, strict=True)), 1)
+        )
+        full = replace(full, padding=tuple(extra))
+    return b.maximum(b.pool("sum", ones, full), 1.0)
+
+
 def adaptive_pool(kind: str, x: Node, output: Sequence[int]) -> Node:
     """The "mean" or "max" over bins `floor(i*n/m)` to `ceil((i+1)*n/m)` of each spatial axis."""
     spatial = x.shape[1:-1]
@@ -173,7 +197,7 @@ def adaptive_pool(kind: str, x: Node, output: Sequence[int]) -> Node:
         size = [n // m for n, m in zip(spatial, output, strict=True)]
         return (max_pool if kind == "max" else average_pool)(x, Window.of(size, size))
     for axis, (n, m) in enumerate(zip(spatial, output, strict=True), 1):
-        bins = [b.slice_axis(x, axis, i * n // m, math.ceil((i + 1) * n / m)) for i in range(m)]
+        bins = [b.slice_axis(x, axis, i * n // m, ceil_div((i + 1) * n, m)) for i in range(m)]
         x = b.concat([b.reduce(kind, s, [axis]) if kind == "max" else mean(s, [axis]) for s in bins], axis)
     return x
 
@@ -181,7 +205,7 @@ def adaptive_pool(kind: str, x: Node, output: Sequence[int]) -> Node:
 def mean(x: Node, axes: Sequence[int]) -> Node:
     """The axes stay, with extent 1."""
     total = b.reduce("sum", x, axes)
-    return b.div(total, x.size // total.size)
+    return b.div(total, math.prod(x.shape[axis] for axis in {each % x.rank for each in axes}))
 
 
 def softmax(x: Node, axis: int = -1) -> Node:
@@ -204,6 +228,15 @@ def batch_norm(
     scale = b.div(gamma, b.elementwise("sqrt", b.add(variance, epsilon)))
     shift = b.sub(beta, b.mul(average, scale))
     return b.add(b.mul(x, along(scale, axis, x.rank)), along(shift, axis, x.rank))
+
+
+def floor(x: Node) -> Node:
+    nearest = b.elementwise("round", x)
+    return b.elementwise("select", b.sub(nearest, x), b.sub(nearest, 1.0), nearest)
+
+
+def ceiling(x: Node) -> Node:
+    return b.mul(floor(b.mul(x, -1.0)), -1.0)
 
 
 def relu(x: Node) -> Node:

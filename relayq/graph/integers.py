@@ -3,8 +3,6 @@
 import math
 from collections.abc import Callable
 
-import numpy as np
-
 from relayq.graph import build as b
 from relayq.graph import compose
 from relayq.graph.node import Node
@@ -65,14 +63,14 @@ def arg_extreme(kind: str, x: Node, axis: int, last: bool = False) -> Node:
     """The int64 place of the first or `last` "max" or "min" along a float32 axis, which stays."""
     count, extreme = x.shape[axis], b.reduce(kind, x, [axis])
     shortfall = b.sub(extreme, x) if kind == "max" else b.sub(x, extreme)
-    places = compose.along(b.const(np.arange(count), "float32"), axis, x.rank)
+    places = compose.along(b.arange(0, (count,), "float32"), axis, x.rank)
     candidates = b.elementwise("select", shortfall, -1 if last else count, places)
     return b.cast(b.reduce("max" if last else "min", candidates, [axis]), "int64")
 
 
 def in_range(indices: Node, extent: int) -> Node:
     """Indices as int32 from 0 on. Looking them up counts negative ones from the end, and checks the rest."""
-    return b.gather(b.const(np.arange(extent), "int32"), indices)
+    return b.gather(b.arange(0, (extent,), "int32"), indices)
 
 
 def flat_index(coordinates: Node, extents: tuple[int, ...]) -> Node:
@@ -94,6 +92,6 @@ def element_places(shape: tuple[int, ...], indices: Node, axis: int) -> Node:
     places = b.integer("imul", in_range(indices, shape[axis]), math.prod(shape[axis + 1 :]))
     for other, count in enumerate(indices.shape):
         if other != axis and count > 1:
-            starts = b.const(np.arange(count) * math.prod(shape[other + 1 :]), "int32")
+            starts = b.integer("imul", b.arange(0, (count,), "int32"), math.prod(shape[other + 1 :]))
             places = b.integer("iadd", places, compose.along(starts, other, len(shape)))
     return places

@@ -18,6 +18,7 @@ _CORE_ATTRS = {
     "conv": ("window", "groups"),
     "pool": ("window", "kind"),
     "scatter": ("kind",),
+    "arange": ("start",),
     **dict.fromkeys(("concat", "gather"), ("axis",)),
     **dict.fromkeys(("packed_matmul", "packed_gather"), ("packing",)),
 }
@@ -47,6 +48,7 @@ class Core:
     kind: str = ""
     axis: int = 0
     packing: Packing | None = None
+    start: int = 0
 
 
 @storable

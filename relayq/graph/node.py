@@ -12,7 +12,9 @@ from typing import Any
 
 import numpy as np
 
+from relayq.graph import sizes
 from relayq.graph.codec import storable
+from relayq.graph.sizes import Symbol, whole
 
 Shape = tuple[int, ...]
 
@@ -52,10 +54,10 @@ class Window:
     ) -> Window:
         ones = (1,) * len(size)
         return Window(
-            tuple(map(int, size)),
-            tuple(map(int, strides or ones)),
+            tuple(map(whole, size)),
+            tuple(map(whole, strides or ones)),
             tuple(map(int, dilation or ones)),
-            tuple((int(before), int(after)) for before, after in padding or [(0, 0)] * len(size)),
+            tuple((whole(before), whole(after)) for before, after in padding or [(0, 0)] * len(size)),
         )
 
     @property
@@ -109,7 +111,7 @@ def int8_share(layers: Sequence[LayerInfo]) -> float:
 class Node:
     """One operation and its one result. Nodes compare by identity.
 
-    `type` is None only for an opaque node whose result is not a tensor of static shape. Attributes are
+    `type` is None only for an opaque node whose result is not a tensor of a known rank. Attributes are
     values that `codec` can store, except a constant's `value` and whatever a host keeps in an opaque node.
     """
 
@@ -139,6 +141,11 @@ class Node:
     @property
     def rank(self) -> int:
         return len(self.shape)
+
+    @property
+    def is_open(self) -> bool:
+        """Whether its shape has a size that is chosen at run time."""
+        return self.type is not None and sizes.is_open(self.type.shape)
 
     @property
     def is_const(self) -> bool:
@@ -231,6 +238,21 @@ class Graph:
                 names[node] = f"%{len(lines)}"
                 lines.append(f"{names[node]}: {_printed(node, [names[x] for x in node.inputs])}")
         return "\n".join([*lines, f"return {', '.join(names[node] for node in self.outputs)}"])
+
+    @cached_property
+    def is_open(self) -> bool:
+        return any(node.is_open or node.op == "arange" for node in (*self.inputs, *self.nodes))
+
+    def at(self, values: Mapping[Symbol, int]) -> Graph:
+        """The graph with other sizes, open or not, in place of these symbols."""
+        moved: dict[Node, Node] = {}
+        for node in dict.fromkeys((*self.inputs, *self.nodes)):
+            inputs = tuple(moved[source] for source in node.inputs)
+            moved[node] = Node(
+                node.op, inputs, sizes.at(node.type, values), sizes.at(dict(node.attrs), values), node.name
+            )
+        inputs, outputs = (tuple(moved[node] for node in nodes) for nodes in (self.inputs, self.outputs))
+        return Graph(inputs, outputs, sizes.at(dict(self.attrs), values))
 
     def with_outputs(self, outputs: Iterable[Node]) -> Graph:
         return Graph(self.inputs, tuple(outputs), self.attrs)

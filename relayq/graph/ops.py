@@ -11,6 +11,7 @@ from relayq.graph import packed, recurrent
 from relayq.graph import reference as ref
 from relayq.graph.layer import Layer
 from relayq.graph.node import Graph, LayerInfo, Node, Window
+from relayq.graph.sizes import Size, bind
 from relayq.graph.view import View
 
 
@@ -44,7 +45,8 @@ def _identity(**optional: Any) -> Op:
     return Op(Kind.BARRIER, lambda node, x: x, optional=optional)
 
 
-Ints = tuple[int, ...]
+Extent = int | Size
+Ints = tuple[Extent, ...]
 _LAYER = {"info": LayerInfo}
 
 OPS: dict[str, Op] = {
@@ -104,6 +106,11 @@ OPS: dict[str, Op] = {
     "packed_matmul": Op(Kind.CORE, packed.matmul_reference, {"packing": packed.Packing}, _LAYER),
     "packed_gather": Op(Kind.CORE, packed.gather_reference, {"packing": packed.Packing}, _LAYER),
     "reduce": Op(Kind.ROW, ref.reduce, {"kind": str, "axes": Ints}),
+    "arange": Op(
+        Kind.BARRIER,
+        lambda node: np.arange(node.size).reshape(node.shape) + node.attrs["start"],
+        {"start": Extent},
+    ),
     "scatter": Op(Kind.BARRIER, ref.scatter, {"kind": str}),
     # every step of a recurrent layer
     "scan": Op(
@@ -149,6 +156,8 @@ def evaluate_node(node: Node, *arrays: np.ndarray) -> np.ndarray:
 
 def evaluate(graph: Graph, *inputs: np.ndarray) -> list[np.ndarray]:
     """Run a graph in NumPy: slowly, and as the standard that kernels and passes are held to."""
+    if graph.is_open:
+        graph = graph.at(bind((node.shape for node in graph.inputs), map(np.shape, inputs)))
     values = dict(zip(graph.inputs, inputs, strict=True))
     for node in graph.nodes:
         if node not in values:

@@ -9,6 +9,9 @@ import numpy as np
 
 from relayq.graph import build as b
 from relayq.graph.node import Node
+from relayq.graph.open_resize import repeated, resize_open_axes
+from relayq.graph.rules import Declined
+from relayq.graph.sizes import is_open
 
 # The input indices that make each output, and their weights: both `[taps, outputs]`.
 Taps = tuple[np.ndarray, np.ndarray]
@@ -47,6 +50,12 @@ def resize(
     `scales` are for frameworks that place the samples by a given factor, and not by the ratio of extents.
     With `antialias`, the filter widens by as much as an axis shrinks.
     """
+    opened = {axis: m for axis, m in sizes.items() if is_open((m, x.shape[axis]))}
+    if opened:
+        if method == "cubic" or antialias:
+            raise Declined
+        x = resize_open_axes(x, opened, method, coordinates, rounding, scales)
+        sizes = {axis: m for axis, m in sizes.items() if axis not in opened}
     picks: dict[int, np.ndarray] = {}
     taps: dict[int, Taps] = {}
     for axis, m in sizes.items():
@@ -93,11 +102,7 @@ def _nearest(x: Node, chosen: Mapping[int, np.ndarray]) -> Node:
             repeats[axis] = factor
         else:
             x = pick(x, axis, indices)
-    spaced, copies = [], []
-    for n, factor in zip(x.shape, repeats, strict=True):
-        spaced += [n, 1] if factor > 1 else [n]
-        copies += [n, factor] if factor > 1 else [n]
-    return b.reshape(b.broadcast(b.reshape(x, spaced), copies), np.multiply(x.shape, repeats).tolist())
+    return repeated(x, repeats)
 
 
 def _taps(place: np.ndarray, method: str, slope: float, stretch: float) -> Taps:

@@ -7,8 +7,7 @@ from collections.abc import Callable
 from enum import Enum
 from typing import Any, ParamSpec
 
-import numpy as np
-
+from relayq.graph.build import common_shape
 from relayq.graph.node import Graph, Node
 from relayq.graph.ops import OPS, Kind, kind
 
@@ -25,7 +24,7 @@ class Form(Enum):
     LIFTED = frozenset(OPS) - {"kernel"}
     ANNOTATED = LIFTED - _MARKERS
     SIMULATED = ANNOTATED - {"mark"}
-    FUSED = _HOST_OPS | _MARKERS | {"layer", "scan", "scatter", "mark"}
+    FUSED = _HOST_OPS | _MARKERS | {"layer", "scan", "scatter", "arange", "mark"}
     PLAIN = SIMULATED - {"layer", "scan", "strided", "pool", "packed_matmul", "packed_gather"} - _COMPOUND
     PLANNED = _HOST_OPS | {"kernel"}
 
@@ -75,7 +74,7 @@ def _is_of_type(value: Any, declared: Any) -> bool:
 
 def _fault_in_types(node: Node) -> str:
     if kind(node) is Kind.ELEMENTWISE:
-        fits = np.broadcast_shapes(*(x.shape for x in node.inputs)) == node.shape
+        fits = common_shape(*(x.shape for x in node.inputs)) == node.shape
         return "" if fits else "its operands do not broadcast to its shape"
     if kind(node) is Kind.VIEW:
         keeps_size = node.op not in ("reshape", "transpose") or node.size == node.inputs[0].size

@@ -13,6 +13,7 @@ import numpy as np
 from relayq.graph.build import reshape
 from relayq.graph.codec import storable
 from relayq.graph.node import Node, Shape, TensorType
+from relayq.graph.sizes import exact_quotient, is_open
 
 
 def reshape_groups(old: Shape, new: Shape) -> Iterator[tuple[list[int], list[int]]]:
@@ -21,8 +22,9 @@ def reshape_groups(old: Shape, new: Shape) -> Iterator[tuple[list[int], list[int
     targets = [axis for axis, n in enumerate(new) if n != 1]
     while sources:
         before, after = [sources.pop(0)], [targets.pop(0)]
-        while gap := math.prod(old[i] for i in before) - math.prod(new[i] for i in after):
-            if gap < 0:
+        while (have := math.prod(old[i] for i in before)) != (want := math.prod(new[i] for i in after)):
+            is_short = exact_quotient(have, want) is None if is_open((have, want)) else have < want
+            if sources and (is_short or not targets):
                 before.append(sources.pop(0))
             else:
                 after.append(targets.pop(0))

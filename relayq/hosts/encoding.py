@@ -10,7 +10,9 @@ from typing import Any
 
 from relayq.errors import RelayqError
 from relayq.graph import Graph, Node, TensorType, codec
+from relayq.graph.conditions import require_equal
 from relayq.graph.ops import OPS
+from relayq.graph.sizes import is_open
 from relayq.quantizer import findings  # noqa: F401 (the codec must know what a module may store)
 
 FORMAT_VERSION = 1
@@ -24,6 +26,8 @@ ORIGIN = "origin"
 """The attribute of a graph in which a host keeps the rest of the module that it was lifted from."""
 
 _GRAPH_ATTRIBUTE = "relayq.graph"
+_OPEN_INPUTS = "open_inputs"
+_WHERE = " where "
 
 
 def call_attributes(node: Node) -> dict[str, str]:
@@ -48,7 +52,7 @@ def read_node(op: str, inputs: Sequence[Node], attributes: Mapping[str, str]) ->
     if "signature" not in attributes:
         return Node(op, tuple(inputs), inputs[0].type) if inputs[0].type else inputs[0]
     operands, result = parse_signature(attributes["signature"])
-    if operands != tuple(source.type for source in inputs):
+    if len(operands) != len(inputs) or not all(map(_is_of_type, inputs, operands)):
         raise RelayqError(
             f"relayq.{op} was made for `{attributes['signature']}`, but its operands are now {list(inputs)}. "
             "Change shapes and types before quantizing, not after."
@@ -58,16 +62,30 @@ def read_node(op: str, inputs: Sequence[Node], attributes: Mapping[str, str]) ->
 
 
 def signature(node: Node) -> str:
-    """Such as `uint8[1,8], float32[] -> float32[1,8]`."""
-    *operands, result = (f"{each.dtype}[{','.join(map(str, each.shape))}]" for each in (*node.inputs, node))
-    return f"{', '.join(operands)} -> {result}"
+    """Such as `uint8[1,8], float32[] -> float32[1,8]`. Open sizes are `$0`, `$1`..., and follow as JSON."""
+    opened = list(dict.fromkeys(n for each in (*node.inputs, node) for n in each.shape if is_open(n)))
+
+    def shown(shape: Sequence[int]) -> str:
+        return ",".join(f"${opened.index(n)}" if is_open(n) else str(n) for n in shape)
+
+    *operands, result = (f"{each.dtype}[{shown(each.shape)}]" for each in (*node.inputs, node))
+    return f"{', '.join(operands)} -> {result}" + (f"{_WHERE}{codec.dumps(opened)}" if opened else "")
+
+
+def _is_of_type(node: Node, declared: TensorType) -> bool:
+    """A host's op gives new symbols each time that it is lifted. This finds what they stood for."""
+    if node.type is None or (node.rank, node.dtype) != (len(declared.shape), declared.dtype):
+        return False
+    return all(map(require_equal, node.shape, declared.shape))
 
 
 @functools.lru_cache(maxsize=4096)
 def parse_signature(text: str) -> tuple[tuple[TensorType, ...], TensorType]:
+    types, _, stored = text.partition(_WHERE)
+    opened = {f"${i}": size for i, size in enumerate(codec.loads(stored or "[]"))}
     *operands, result = (
-        TensorType(tuple(int(n) for n in shape.split(",") if n), dtype)
-        for dtype, shape in re.findall(r"(\w+)\[([\d,]*)\]", text)
+        TensorType(tuple(opened.get(n) or int(n) for n in shape.split(",") if n), dtype)
+        for dtype, shape in re.findall(r"(\w+)\[([$\d,]*)\]", types)
     )
     return tuple(operands), result
 
@@ -80,6 +98,8 @@ def check_version(version: Any) -> None:
 def write_graph_attributes(mod: Any, graph: Graph) -> Any:
     """Store in the module what its calls cannot hold, such as the layer table's rows for stock calls."""
     stored = {name: value for name, value in graph.attrs.items() if name != ORIGIN}
+    if opened := [(node.name, node.type) for node in graph.inputs if node.is_open]:
+        stored[_OPEN_INPUTS] = opened
     if layers := _opaque_layers(graph):
         stored["opaque_layers"] = [node.info for node in layers]
     return mod.with_attr(_GRAPH_ATTRIBUTE, codec.dumps(stored))
@@ -89,8 +109,14 @@ def stored_attributes(mod: Any) -> dict[str, Any]:
     return codec.loads(str(mod.attrs.get(_GRAPH_ATTRIBUTE, "{}")))
 
 
+def stored_input_types(mod: Any) -> dict[str, TensorType]:
+    """Those with open sizes, by name. A host's types have no room for bounds."""
+    return dict(stored_attributes(mod).get(_OPEN_INPUTS, ()))
+
+
 def read_graph_attributes(mod: Any, graph: Graph) -> Graph:
     stored = stored_attributes(mod)
+    stored.pop(_OPEN_INPUTS, None)
     layers, rows = _opaque_layers(graph), stored.pop("opaque_layers", ())
     if layers and len(layers) == len(rows):
         row = dict(zip(layers, rows, strict=True))

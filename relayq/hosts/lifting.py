@@ -15,8 +15,11 @@ import numpy as np
 from relayq.errors import RelayqError
 from relayq.graph import Graph, LayerInfo, Node, TensorType, compose
 from relayq.graph import build as b
+from relayq.graph.conditions import needed_by, open_size, read_with_conditions
 from relayq.graph.ops import evaluate
-from relayq.graph.rules import Rule
+from relayq.graph.rules import Declined, Rule
+from relayq.graph.sizes import Symbol, is_open
+from relayq.graph.usual_sizes import LENGTH, new_symbol, with_fitting_sizes
 from relayq.graph.verify import Form, gives
 from relayq.hosts import encoding
 
@@ -24,7 +27,11 @@ Value = Any
 """A node, or a tuple of values. Among a call's arguments, also a number."""
 
 Type = TensorType | tuple["Type", ...] | None
-"""None is anything but a tensor that has a static shape and at least one element."""
+"""None is anything but a tensor of a known rank that may have elements.
+
+Relay does not say what an open extent is, so there it is `UNKNOWN`.
+"""
+UNKNOWN: Any = None
 
 Constants = tuple[Node | None, ...]
 """For each input of a node, that input if it is constant."""
@@ -59,7 +66,14 @@ class Call:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        """The shape of the result."""
+        """The shape of the result. If the host does not know all of it, this declines the call."""
+        if UNKNOWN in self.extents:
+            raise Declined
+        return self.extents
+
+    @property
+    def extents(self) -> tuple[int, ...]:
+        """The shape of the result as far as the host knows it, with None for the rest."""
         assert isinstance(self.type, TensorType)
         return self.type.shape
 
@@ -99,6 +113,8 @@ class Origin:
 
     module: Any
     results: Any
+    size_variables: Mapping[str, Any] = field(default_factory=dict)
+    """Relax's variable for each symbol, by name."""
 
 
 def opaque_compiler(
@@ -162,15 +178,39 @@ def apply_rule(rule: Rule | None, call: Call) -> Value | None:
         call = replace(call, precision="float16")
     # Where shapes do not fit, or are not TVM's, the rule has met a corner of the op that it does not cover.
     try:
-        result = rule.apply(replace(call, args=map_value(_widen, call.args)))
+        with needed_by(call.name or call.op):
+            result = rule.apply(replace(call, args=map_value(_widen, call.args)))
     except b.Misfit:
         return None
     if result is None:
         return None
-    if map_value(lambda node: node.shape, result) != map_value(lambda each: each.shape, call.type):
+    nodes, declared = list(flatten(result)), list(flatten(call.type))
+    if len(nodes) != len(declared) or not all(map(_agrees, nodes, declared)):
         return None
     dtypes = (each.dtype for each in flatten(call.type))
     return map_value(lambda node: b.cast(node, next(dtypes)), result)
+
+
+def _agrees(node: Node, declared: TensorType) -> bool:
+    """Two forms of an open extent may look different and yet be equal, so only fixed ones are compared."""
+    pairs = zip(node.shape, declared.shape, strict=False)
+    return node.rank == len(declared.shape) and all(n == m or m is UNKNOWN or is_open(m) for n, m in pairs)
+
+
+def named_sizes(declared: Type, names: Iterator[str]) -> Type:
+    """The type of an opaque result, with a new symbol for each unknown extent. Any of them may be 0."""
+
+    def named(each: TensorType | None) -> TensorType | None:
+        if each is None:
+            return None
+        extents = (open_size(Symbol(next(names), LENGTH, low=0)) if n is UNKNOWN else n for n in each.shape)
+        return replace(each, shape=tuple(extents))
+
+    return map_value(named, declared)
+
+
+def lifted(read: Callable[[], Graph]) -> Graph:
+    return with_fitting_sizes(read_with_conditions(read))
 
 
 def _widen(operand: Any) -> Any:
@@ -191,7 +231,7 @@ def opaque(host_call: HostCall, inputs: Sequence[Node], result: Type, call: Call
 def _declined(info: LayerInfo, call: Call) -> LayerInfo:
     data = call.args[0]
     if data.type is None or call.args[1].type is None:
-        return replace(info, reason="its shape is not static")
+        return replace(info, reason="its shape is not known")
     reason = "this form of the op is left to TVM" if data.dtype in FLOAT_TYPES else f"it runs in {data.dtype}"
     return replace(info, precision=data.dtype, reason=reason)
 
@@ -208,6 +248,10 @@ def _tensor(result: Type) -> TensorType | None:
     return result if isinstance(result, TensorType) else None
 
 
+def _has_open_view(node: Node) -> bool:
+    return node.op != "opaque" and (node.is_open or is_open(node.attrs.get("starts")))
+
+
 def _fold_opaque(graph: Graph, compile_opaque: Callable[[Node], Callable[..., Any]]) -> Graph:
     """Run the opaque ops that read only constants, so that weights made by them count as weights."""
     constant: set[Node] = set()
@@ -216,7 +260,11 @@ def _fold_opaque(graph: Graph, compile_opaque: Callable[[Node], Callable[..., An
     def fold(_: Node, node: Node) -> Node:
         if node.op == "item" and node.inputs[0] in results:
             results[node] = results[node.inputs[0]][node.attrs["index"]]
-        elif node.op in ("input", "item") or not constant.issuperset(node.inputs):
+        elif (
+            node.op in ("input", "item", "arange")
+            or _has_open_view(node)
+            or not constant.issuperset(node.inputs)
+        ):
             return node
         elif node.op != "opaque":
             constant.add(node)
@@ -233,10 +281,14 @@ def _fold_opaque(graph: Graph, compile_opaque: Callable[[Node], Callable[..., An
 
 @gives(Form.LIFTED)
 def finish(
-    inputs: Sequence[Node], results: Value, mod: Any, compile_opaque: Callable[[Node], Callable[..., Any]]
+    inputs: Sequence[Node],
+    results: Value,
+    mod: Any,
+    compile_opaque: Callable[[Node], Callable[..., Any]],
+    size_variables: Mapping[str, Any] = {},
 ) -> Graph:
     """The graph of a main function whose body has been lifted."""
-    origin = Origin(mod, map_value(lambda _: None, results))
+    origin = Origin(mod, map_value(lambda _: None, results), size_variables)
     graph = Graph(tuple(inputs), tuple(flatten(results)), {encoding.ORIGIN: origin})
     return _fold_opaque(encoding.read_graph_attributes(mod, _with_distinct_inputs(graph)), compile_opaque)
 
@@ -262,12 +314,30 @@ def parameter(name: str, declared: Type, params: Mapping[str, Any], variable: An
     if name not in params:
         return Node("input", (), _tensor(declared), {} if _tensor(declared) else {"variable": variable}, name)
     value = to_numpy(params[name])
-    if isinstance(declared, TensorType) and TensorType(value.shape, value.dtype.name) != declared:
+    if isinstance(declared, TensorType) and not _is_of_type(value, declared):
         raise RelayqError(
             f"params[{name!r}] is {value.dtype}{list(value.shape)}, but the module takes "
             f"{declared.dtype}{list(declared.shape)}. Pass the params that came with this module."
         )
     return b.const(value, name=name)
+
+
+def _is_of_type(value: np.ndarray, declared: TensorType) -> bool:
+    return value.dtype == declared.dtype and _agrees(b.const(value), declared)
+
+
+def input_type(name: str, declared: Type, stored: TensorType | None) -> Type:
+    """With a symbol for each unknown extent: the `stored` one if relayq wrote the module."""
+    if not isinstance(declared, TensorType) or UNKNOWN not in declared.shape:
+        return declared
+    if stored and _agrees(b.placeholder(name, stored.shape), declared):
+        return replace(declared, shape=stored.shape)
+    rank = len(declared.shape)
+    extents = (
+        open_size(new_symbol(f"{name}[{axis}]", axis, rank, declared.dtype)) if n is UNKNOWN else n
+        for axis, n in enumerate(declared.shape)
+    )
+    return replace(declared, shape=tuple(extents))
 
 
 def to_numpy(value: Any) -> np.ndarray:

@@ -5,23 +5,29 @@ A lowered function is a run of regions, with the host's own ops between them. Ea
 relayq sees both the whole region and the target, and turns the one into kernels for the other.
 """
 
+from __future__ import annotations
+
 import hashlib
 import json
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
+from dataclasses import dataclass
 from typing import Any, Protocol
 
 from relayq import kernels
-from relayq.graph import Graph, Node, TensorType, codec
+from relayq.errors import RelayqError
+from relayq.graph import Graph, Node, TensorType, codec, sizes
+from relayq.graph.conditions import CONDITIONS, Condition
 from relayq.hosts import target as targets
 from relayq.hosts.cpu_check import current_generations
 from relayq.hosts.encoding import ORIGIN
 from relayq.hosts.lifting import Type, flatten
 from relayq.kernels.cpu.generations import plan_for_each
 from relayq.kernels.kernel import import_backend
+from relayq.kernels.program import Program
 from relayq.runtime.executor import Port
 from relayq.runtime.manifest import Manifest
 
@@ -31,14 +37,37 @@ _collected: ContextVar[tuple[Manifest, ...]] = ContextVar("relayq_manifests", de
 _kernel_nodes: ContextVar[tuple[list[Node], ...]] = ContextVar("relayq_kernel_nodes", default=())
 
 
+@dataclass(frozen=True)
+class Sizing:
+    """What gives a region's symbols their values: the open inputs, and the open results of the host's ops.
+
+    Their expressions follow the results among the operands of the region's marker.
+    """
+
+    expressions: Sequence[Any] = ()
+    types: Sequence[TensorType] = ()
+    conditions: Sequence[Condition] = ()
+    result_types: Sequence[TensorType] = ()
+
+    def attributes(self) -> dict[str, str]:
+        return {"sizing": codec.dumps([self.types, self.conditions])} if self.types else {}
+
+    @staticmethod
+    def split(operands: Sequence[Any], attributes: Mapping[str, str]) -> tuple[list[Any], Sizing]:
+        """A marker's results, and its sizing."""
+        types, conditions = codec.loads(attributes.get("sizing", "[[],[]]"))
+        count = len(operands) - len(types)
+        return list(operands[:count]), Sizing(operands[count:], types, conditions)
+
+
 class ExpressionMaker(Protocol):
     """Makes a host's expressions."""
 
     def write(self, node: Node, operands: Sequence[Any]) -> Any:
         """The expression for a node."""
 
-    def end_region(self, results: Sequence[Any], number: int, last: bool) -> Sequence[Any]:
-        """Pass `results` through a `relayq.plan` marker."""
+    def end_region(self, results: Sequence[Any], number: int, last: bool, sizing: Sizing) -> Sequence[Any]:
+        """Pass `results` through a `relayq.plan` marker, which also takes what `sizing` has."""
 
 
 def write_regions(graph: Graph, inputs: Sequence[Any], maker: ExpressionMaker) -> list[Any]:
@@ -67,14 +96,33 @@ def write_regions(graph: Graph, inputs: Sequence[Any], maker: ExpressionMaker) -
 
     inside = dict(zip(graph.inputs, inputs, strict=True))
     outside: dict[Node, Any] = {}
+    sizers = [node for node in graph.inputs if node.is_open]
     for number in range(last + 1):
         for node in nodes[number]:
             if node not in inside:
                 operands = [(outside if crosses(source, node) else inside)[source] for source in node.inputs]
                 inside[node] = maker.write(node, operands)
-        results = maker.end_region([inside[node] for node in exported[number]], number, number == last)
+        sizers += [node for node in nodes[number] if node.op in _HOST_OPS and node.is_open]
+        sizing = _sizing(graph, nodes[number], {node: inside[node] for node in sizers}, exported[number])
+        results = maker.end_region(
+            [inside[node] for node in exported[number]], number, number == last, sizing
+        )
         outside.update(zip(exported[number], results, strict=True))
     return [outside.get(node, inside[node]) for node in graph.outputs]
+
+
+def _sizing(
+    graph: Graph, region: Sequence[Node], sizers: Mapping[Node, Any], results: Iterable[Node]
+) -> Sizing:
+    types = [node.tensor for node in sizers]
+    known = sizes.bind(*[[each.shape for each in types]] * 2).keys()
+    if unknown := sizes.symbols_in([node.type for node in region if node.is_open]) - known:
+        raise RelayqError(
+            f"No input has {min(map(str, unknown))} as one of its extents, so nothing gives that size. Fix "
+            "it."
+        )
+    conditions = [each for each in graph.attrs.get(CONDITIONS, ()) if sizes.symbols_in(each) <= known]
+    return Sizing(list(sizers.values()), types, conditions, [node.tensor for node in results])
 
 
 def nest(graph: Graph, outputs: Sequence[Any], make_tuple: Callable[[list[Any]], Any]) -> Any:
@@ -112,7 +160,7 @@ def _stages(graph: Graph) -> dict[Node, int]:
     return stage
 
 
-def kernel_symbol(kernel: kernels.Kernel) -> str:
+def kernel_symbol(kernel: kernels.Kernel | Program) -> str:
     """A function name that equal kernels, and only those, share."""
     digest = hashlib.sha256(codec.dumps(kernel).encode()).hexdigest()[:12]
     return re.sub(r"\W", "_", f"relayq_{kernel.name}_{digest}")
@@ -144,6 +192,11 @@ def plan_region(region: Graph, number: int, target: Any) -> tuple[Graph, Manifes
     return planned, manifest
 
 
+def is_program(planned: Graph) -> bool:
+    """Whether a planned region is to be one function, and not a call for each kernel."""
+    return any(node.op == "kernel" and node.attrs["kernel"].symbols for node in planned.nodes)
+
+
 def manifest_for(target: Any) -> Manifest:
     each = [targets.cpu_flags(x) for x in current_generations()]
     common = sorted(set(targets.cpu_flags(target)).intersection(*each))
@@ -170,7 +223,19 @@ def _collecting(variable: ContextVar[Any], total: Any) -> Iterator[Any]:
 
 
 def port(name: str, declared: Type) -> Port:
-    return Port(name, declared.shape, declared.dtype) if isinstance(declared, TensorType) else Port(name)
+    if not isinstance(declared, TensorType):
+        return Port(name)
+    return Port(name, tuple(None if sizes.is_open(n) else n for n in declared.shape), declared.dtype)
+
+
+def open_inputs(inputs: Iterable[Node]) -> dict[str, Any]:
+    """As a manifest has them."""
+    typical = {x: x.typical for x in sizes.symbols_in([node.type for node in inputs])}
+    return {
+        node.name: {"sizes": list(map(str, node.shape)), "typical": sizes.at(node.shape, typical)}
+        for node in inputs
+        if node.is_open
+    }
 
 
 def _describe(node: Node) -> dict[str, Any]:
@@ -178,6 +243,7 @@ def _describe(node: Node) -> dict[str, Any]:
     kernel = next(iter(whole.alternatives), whole)
     stages = [stage.kernel for stage in kernel.loop.stages] if kernel.loop else [kernel]
     layer = max(stages, key=lambda stage: (bool(stage.layer.core), stage.macs)).layer
+    rows = layer.indexed_extent
     is_conv = layer.core and layer.core.op == "conv"
     packing = layer.core.packing if layer.core and layer.core.op == "packed_matmul" else None
     precision = layer.dtype(layer.arguments[1]) if is_conv else node.dtype
@@ -186,6 +252,9 @@ def _describe(node: Node) -> dict[str, Any]:
         **({"generations": whole.generations} if whole.generations else {}),
         "macs": kernel.macs if is_conv or packing else 0,
         "precision": f"int{packing.bits}" if packing else precision,
-        "arguments": [(each.shape, each.dtype, each.is_const) for each in (*node.inputs, node)],
-        **({"rows": rows} if kernel.care.refuses and (rows := layer.indexed_extent) else {}),
+        "arguments": [
+            (sizes.typical(each.shape), each.dtype, each.is_const) for each in (*node.inputs, node)
+        ],
+        **({"rows": rows} if kernel.care.refuses and rows and not sizes.is_open(rows) else {}),
+        **({"open": True} if whole.symbols else {}),
     }

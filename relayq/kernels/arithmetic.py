@@ -6,7 +6,16 @@ from functools import partial, reduce
 
 import numpy as np
 
-from relayq.kernels.builder import Builder, constant, convert, element_of, lanes_of, reinterpret, shuffle
+from relayq.kernels.builder import (
+    Builder,
+    constant,
+    convert,
+    element_of,
+    is_fixed,
+    lanes_of,
+    reinterpret,
+    shuffle,
+)
 from relayq.kernels.tir import Expr, T
 
 Combine = Callable[[Expr, Expr], Expr]
@@ -89,7 +98,8 @@ class Arithmetic:
         """Each value comes with the number of its lanes that are real."""
         if self.k.care.refuses:
             real = (
-                shuffle([x], [min(lane, width - 1) for lane in range(lanes_of(x))]) for x, width in values
+                shuffle([x], [min(lane, width - 1) for lane in range(lanes_of(x))]) if is_fixed(width) else x
+                for x, width in values
             )
             self.k.refuse(reduce(T.Or, map(T.isnan, real)))
 

@@ -12,13 +12,27 @@ from typing import Any
 
 import tvm
 
+from relayq.graph.sizes import LARGEST, Size, ceil_div, is_open, least
 from relayq.kernels import tir
 from relayq.kernels.care import NO_CARE, Care
+from relayq.kernels.size_values import variable_for
 from relayq.kernels.tir import Expr, Stmt, T
 
 
 def index(value: Expr) -> Expr:
+    if isinstance(value, Size):
+        return variable_for(value)
     return T.IntImm("int32", value) if isinstance(value, int) else value
+
+
+def is_fixed(value: Expr) -> bool:
+    """Whether it is a number that is known now."""
+    return isinstance(value, int)
+
+
+def first_lanes(count: Expr, lanes: int) -> Expr:
+    """A mask. TVM 0.19 would bind one that it sees twice, which it cannot compile: see `tir.can_bind`."""
+    return T.Ramp(index(0), index(1), lanes) < T.Broadcast(tir.hidden(index(count)), lanes)
 
 
 def vector_type(dtype: str, lanes: int) -> str:
@@ -72,18 +86,40 @@ def resize(value: Expr, lanes: int) -> Expr:
 _LANES = [index(lane) for lane in range(256)]
 
 
-def ceil_div(a: int, b: int) -> int:
-    return -(-a // b)
-
-
 def minimum(a: Expr, b: Expr) -> Expr:
-    return min(a, b) if isinstance(a, int) and isinstance(b, int) else T.min(a, b)
+    are_sizes = isinstance(a, int | Size) and isinstance(b, int | Size)
+    return least(a, b) if are_sizes else T.min(index(a), index(b))
+
+
+def maximum(a: Expr, b: Expr) -> Expr:
+    return (
+        -minimum(-a, -b)
+        if isinstance(a, int | Size) and isinstance(b, int | Size)
+        else T.max(index(a), index(b))
+    )
+
+
+def one_of(number: Expr, choices: Sequence[Expr], dtype: str) -> Expr:
+    """`choices[number]`."""
+    *others, chosen = (T.const(x, dtype) if is_fixed(x) else x for x in choices)
+    for i, other in enumerate(others):
+        chosen = (
+            chosen if choices[i] is choices[-1] else T.Select(T.EQ(index(number), index(i)), other, chosen)
+        )
+    return chosen
+
+
+def divided(value: Expr, divisor: int) -> tuple[Expr, Expr]:
+    """Quotient and remainder of a value that is not negative. TVM cannot tell that an open divisor is not."""
+    if is_open(divisor):
+        return T.truncdiv(index(value), index(divisor)), T.truncmod(index(value), index(divisor))
+    return value // divisor, value % divisor
 
 
 def unravel(
     flat: Expr,
     shape: Sequence[int],
-    divide: Callable[[Expr, int], tuple[Expr, Expr]] = lambda a, b: (a // b, a % b),
+    divide: Callable[[Expr, int], tuple[Expr, Expr]] = divided,
 ) -> list[Expr]:
     """The row-major coordinates of an index that is known to lie within `shape`."""
     coordinates: list[Expr] = []
@@ -155,6 +191,7 @@ class Builder:
         self.refused: Memory | None = None
         """One int32 that is set once the kernel has met a value that it cannot take."""
         self._task_depth = 0
+        self._real_lanes: Expr | None = None
         # Each open scope holds statements, and bindings that wrap all that follows them in it.
         self._scopes: list[list[Stmt | Callable[[Stmt], Stmt]]] = [[]]
         self._held: dict[int, Expr] = {}
@@ -172,10 +209,19 @@ class Builder:
         """Note a bad value if any lane of the condition holds. The kernel goes on, within bounds."""
         assert self.refused
         if (lanes := lanes_of(condition)) > 1:
+            if self._real_lanes is not None:
+                condition = T.And(condition, first_lanes(self._real_lanes, lanes))
             flags = T.Select(condition, constant(-1, "int32", lanes), constant(0, "int32", lanes))
             condition = tir.llvm_intrinsic("int32", "llvm.vector.reduce.or", flags, overloads=1) != 0
         with self.when(condition):
             self.store(self.refused, 0, index(1))
+
+    @contextmanager
+    def on_first_lanes(self, count: Expr) -> Iterator[None]:
+        """If `count` is known only at run time, the other lanes hold anything, and are never refused."""
+        outer, self._real_lanes = self._real_lanes, None if is_fixed(count) else count
+        yield
+        self._real_lanes = outer
 
     def enclose(self, wrap: Callable[[Stmt], Stmt]) -> None:
         """Wrap the rest of the current scope."""
@@ -183,7 +229,7 @@ class Builder:
 
     def let(self, value: Expr, name: str = "v") -> Expr:
         """Compute a value once, here."""
-        if isinstance(value, int | T.Var) or id(value) in self._held:
+        if isinstance(value, int | Size | T.Var) or id(value) in self._held:
             return value
         dtype = tir.dtype_of(value)
         if not tir.can_bind(dtype):
@@ -205,11 +251,21 @@ class Builder:
             self.enclose(lambda body: tir.allocated(memory, count, dtype, body))
         return Memory(memory, dtype)
 
+    def borrow(self, count: Expr, dtype: str, name: str, on_gpu: bool = False) -> Memory:
+        """Memory of any size, open or not, for the rest of this scope.
+
+        A GPU's kernels take it from the host.
+        """
+        memory = tir.buffer([count if is_fixed(count) else LARGEST], dtype, name, "global")
+        elements = count if is_fixed(count) else T.max(convert(index(count), "int64"), 1)
+        size = elements * (tvm.DataType(dtype).bits // 8)
+        self.enclose(lambda body: tir.borrowed(memory, size, body, on_gpu))
+        return Memory(memory, dtype)
+
     def scratch(self, count: int, dtype: str, name: str, first: Expr | None = None) -> Memory:
         """CPU memory that is allocated, and given its `first` element, once in the innermost `task_scope`."""
         open_scopes, self._scopes = self._scopes, self._scopes[: self._task_depth + 1]
-        memory = Memory(tir.buffer([count], dtype, name, "global"), dtype)
-        self.enclose(lambda body: tir.borrowed(memory.buffer, count * tvm.DataType(dtype).bits // 8, body))
+        memory = self.borrow(count, dtype, name)
         if first is not None:
             self.store(memory, 0, index(first))
         self._scopes = open_scopes

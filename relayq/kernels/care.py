@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from relayq.graph.codec import storable
 from relayq.graph.layer import Layer, Operand
 from relayq.graph.node import Graph, Node
+from relayq.graph.sizes import bounds, sizes_in
 from relayq.graph.view import View
 from relayq.passes import intervals
 from relayq.passes.intervals import Interval
@@ -60,7 +61,9 @@ def assign_care(graph: Graph) -> Graph:
 
         def read(operand: Operand) -> Interval:
             source = old.inputs[operand.source]
-            is_in_table = source.is_const and operand in layer.operands
+            is_in_table = (
+                source.is_const and operand in layer.operands and not any(sizes_in(_distinct(operand.view)))
+            )
             found = (
                 Interval.of_values(_distinct(operand.view).read(source.value))
                 if is_in_table
@@ -111,7 +114,7 @@ def _care_for(layer: Layer, steps: Sequence[Interval], indices: Interval | None)
     extremes = [
         each for step, each in by_step if step.op in _EXTREMES or (step.op == "core" and takes_extremes)
     ]
-    extent = layer.indexed_extent
+    extent = bounds(layer.indexed_extent)[0]
     return Care(
         keeps_nan=any(each.nan for each in extremes),
         clamps=any(each.high > CONVERTIBLE for each in rounded),

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from relayq.graph.layer import Layer, Operand, Step
-from relayq.kernels.builder import Builder, Memory, constant, convert
+from relayq.graph.sizes import is_open
+from relayq.kernels.builder import Builder, Memory, constant, convert, index
 from relayq.kernels.tir import Expr, T
 
 
@@ -29,19 +30,20 @@ def concat_pieces(layer: Layer) -> list[Layer]:
     return pieces
 
 
-def gathered(k: Builder, layer: Layer, inputs: Sequence[Memory], index: Sequence[Expr]) -> list[Expr]:
+def gathered(k: Builder, layer: Layer, inputs: Sequence[Memory], at: Sequence[Expr]) -> list[Expr]:
     """The index into a gather's table for an index into its result."""
     assert layer.core
     (table, indices), axis = layer.arguments, layer.core.axis
     stop, extent = axis + len(indices.view.shape), table.view.shape[axis]
-    row = table_row(k, inputs[indices.source].load(indices.view.at(index[axis:stop])), extent)
-    return [*index[:axis], row, *index[stop:]][: len(table.view.shape)]
+    row = table_row(k, inputs[indices.source].load(indices.view.at(at[axis:stop])), extent)
+    return [*at[:axis], row, *at[stop:]][: len(table.view.shape)]
 
 
 def table_row(k: Builder, given: Expr, extent: int) -> Expr:
     """A negative index counts from the end. Any other out of range is refused, and clamped meanwhile."""
     row, zero = k.let(convert(given, "int64"), "row"), constant(0, "int64")
-    row = k.let(T.Select(row < zero, row + extent, row), "row")
+    count = convert(index(extent), "int64") if is_open(extent) else constant(extent, "int64")
+    row = k.let(T.Select(row < zero, row + count, row), "row")
     if k.care.refuses:
-        k.refuse(T.Or(row < zero, row >= extent))
-    return k.let(convert(T.min(T.max(row, zero), constant(extent - 1, "int64")), "int32"), "row")
+        k.refuse(T.Or(row < zero, row >= count))
+    return k.let(convert(T.min(T.max(row, zero), count - 1), "int32"), "row")

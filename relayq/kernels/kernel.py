@@ -6,9 +6,8 @@ import importlib
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from functools import reduce
+from functools import cached_property, reduce
 from typing import TYPE_CHECKING, Any, Protocol
 
 from tvm import te
@@ -18,10 +17,13 @@ from relayq.graph import codec
 from relayq.graph.codec import storable
 from relayq.graph.layer import Layer
 from relayq.graph.node import Node, TensorType
+from relayq.graph.sizes import Symbol, at, symbols_in, typical, usual_calls
 from relayq.kernels import tir
-from relayq.kernels.builder import Builder, Memory, index
+from relayq.kernels.builder import Builder, Memory, index, one_of
 from relayq.kernels.care import NO_CARE, Care
-from relayq.runtime.inputs import BAD_VALUE
+from relayq.kernels.extern import extern
+from relayq.kernels.size_values import Values, with_size_values
+from relayq.kernels.tir import Stmt
 
 if TYPE_CHECKING:
     from relayq.kernels.loop import Loop
@@ -111,15 +113,20 @@ class Kernel:
     @property
     def inputs(self) -> tuple[TensorType, ...]:
         """The layer's. On a GPU, the flag of refusals follows them if the kernel writes or reads it."""
-        has_flag = not self.machine.can_raise and (self.care.refuses or self.care.poisons)
+        has_flag = self.machine.is_gpu and (self.care.refuses or self.care.poisons)
         return (*self.layer.inputs, FLAG) if has_flag else self.layer.inputs
+
+    @cached_property
+    def symbols(self) -> list[Symbol]:
+        """Those that its open sizes depend on."""
+        return sorted(symbols_in(self), key=str)
 
     @property
     def macs(self) -> int:
-        """Multiply-adds for a conv; for other layers, the values they visit."""
+        """Multiply-adds for a conv; for other layers, the values they visit. At the typical sizes."""
         if self.loop:
             return self.loop.macs
-        core, outputs = self.layer.core, math.prod(self.layer.shape)
+        core, outputs = typical(self.layer.core), typical(math.prod(self.layer.shape))
         if core is None:
             return outputs
         if core.op == "packed_matmul" and core.packing:
@@ -135,30 +142,54 @@ class Kernel:
         return self.loop.defaults() if self.loop else GENERATORS[self.name].defaults(self.layer, self.machine)
 
     def emit(
-        self, inputs: Sequence[te.Tensor], knobs: Knobs | None = None, threaded: bool = True
+        self,
+        inputs: Sequence[te.Tensor],
+        knobs: Knobs | None = None,
+        threaded: bool = True,
     ) -> te.Tensor:
-        layer, space = self.layer, self.space()
-        chosen = {**self.defaults(), **(knobs or {})}
+        """An open kernel runs once at each of its usual sizes, on tensors that are `roomy` enough for all."""
+        calls, result = usual_calls(self), self.roomy(self.layer.result)
+
+        def write(k: Builder, memories: Sequence[Memory]) -> None:
+            for call in k.serial(len(calls), "call"):
+                values = {x: one_of(call, [each[x] for each in calls], "int64") for x in self.symbols}
+                k.emit(self.statement(memories, values, knobs, threaded, k.refused))
+
+        return extern(self.name, inputs, [(result.shape, result.dtype)], self.raises, write)[0]
+
+    def roomy(self, tensor: TensorType) -> TensorType:
+        return max((at(tensor, call) for call in usual_calls(self)), key=lambda each: each.size)
+
+    @property
+    def raises(self) -> bool:
+        """A GPU's kernel cannot."""
+        return self.care.refuses and not self.machine.is_gpu
+
+    def statement(
+        self,
+        memories: Sequence[Memory],
+        values: Values,
+        knobs: Knobs | None,
+        threaded: bool,
+        refused: Memory | None,
+    ) -> Stmt:
+        """Its code, on a memory for each of its `inputs` and one for its result.
+
+        If it `raises`, it notes a bad value in `refused`.
+        """
+        chosen, space = {**self.defaults(), **(knobs or {})}, self.space()
         for name, value in chosen.items():
             if value not in space.get(name, ()):
                 raise RelayqError(f"{self.name} has no setting {name}={value} for this layer.")
-        memories = [
-            Memory(tir.buffer(each.shape, str(each.dtype), f"buffer{i}"), str(each.dtype), len(each.shape))
-            for i, each in enumerate((*inputs, layer.result))
-        ]
-        k = Builder(self.machine.register_scope, self.care, threaded)
-        with self._noting_refusals(k, memories[:-1]):
-            self.write(k, chosen, memories[: len(layer.inputs)], memories[-1])
-        body = k.finish()
-        return te.extern(
-            [layer.result.shape],
-            list(inputs),
-            lambda *_: body,
-            name=self.name.replace(".", "_"),
-            dtype=layer.result.dtype,
-            in_buffers=[memory.buffer for memory in memories[:-1]],
-            out_buffers=[memories[-1].buffer],
-        )
+        count = len(self.layer.inputs)
+
+        def write(kernel: Kernel) -> Stmt:
+            k = Builder(self.machine.register_scope, self.care, threaded)
+            k.refused = memories[count] if len(self.inputs) > count else refused
+            kernel.write(k, chosen, memories[:count], memories[-1])
+            return k.finish()
+
+        return with_size_values(self, values, write)
 
     def write(self, k: Builder, knobs: Knobs, inputs: Sequence[Memory], output: Memory) -> None:
         """Add its code to what `k` is building."""
@@ -172,22 +203,8 @@ class Kernel:
             for tiles in GENERATORS[self.name].tiles(k, self.layer, self.machine, knobs, inputs, output):
                 tiles.run(k)
 
-    @contextmanager
-    def _noting_refusals(self, k: Builder, inputs: Sequence[Memory]) -> Iterator[None]:
-        """A CPU kernel raises once all its threads are done, and have given back their scratch memory."""
-        raises = self.care.refuses and self.machine.can_raise
-        if raises:
-            k.refused = k.allocate(1, "int32", "refused")
-            k.store(k.refused, 0, index(0))
-        elif len(inputs) > len(self.layer.inputs):
-            k.refused = inputs[-1]
-        yield
-        if raises and k.refused:
-            with k.when(k.refused.load(0) != 0):
-                k.emit(tir.raised(BAD_VALUE))
-
     def placeholders(self) -> list[te.Tensor]:
-        return [te.placeholder(x.shape, x.dtype, f"input{i}") for i, x in enumerate(self.inputs)]
+        return [te.placeholder(self.roomy(x).shape, x.dtype, f"input{i}") for i, x in enumerate(self.inputs)]
 
     def tensors(self, knobs: Knobs | None = None, threaded: bool = True) -> list[te.Tensor]:
         """Placeholders for the inputs, and then the result."""

@@ -1,11 +1,14 @@
 """Knobs that come from a log, which may be older than the kernel that they are for."""
 
 import contextlib
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable
+from typing import TypeVar
 
 from relayq.errors import RelayqError
 from relayq.kernels.kernel import Kernel, Knobs, Space
+
+Code = TypeVar("Code")
+LookUp = Callable[[Kernel], Knobs | None]
 
 PREFIX = "relayq."
 """In a tuning log, a kernel's task is its name after this."""
@@ -31,10 +34,8 @@ def is_in_space(knobs: Knobs, space: Space) -> bool:
     )
 
 
-def emit_with(
-    kernel: Kernel, inputs: Sequence[Any], look_up: Callable[[Kernel], Knobs | None], threaded: bool = True
-) -> Any:
-    """The kernel with the knobs that are found for it if they fit, and otherwise with its defaults."""
+def emit_with(kernel: Kernel, look_up: LookUp, emit: Callable[[Knobs | None], Code]) -> Code:
+    """Call `emit` with the knobs that are found for the kernel if they fit, and otherwise with None."""
 
     def fitting(each: Kernel) -> Knobs:
         knobs = look_up(each)
@@ -43,5 +44,5 @@ def emit_with(
     knobs = kernel.loop.by_stage(fitting) if kernel.loop and kernel.alternatives else fitting(kernel)
     if knobs:
         with contextlib.suppress(RelayqError):
-            return kernel.emit(inputs, knobs, threaded)
-    return kernel.emit(inputs, None, threaded)
+            return emit(knobs)
+    return emit(None)

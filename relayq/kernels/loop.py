@@ -9,6 +9,7 @@ from typing import Any
 
 from relayq.graph.codec import storable
 from relayq.graph.node import TensorType
+from relayq.graph.sizes import typical
 from relayq.kernels.builder import Builder, Memory, Shifted, unravel
 from relayq.kernels.kernel import Kernel, Knobs, Space, import_backend
 from relayq.kernels.tir import Expr
@@ -57,7 +58,7 @@ class Loop:
         products = (
             stage.kernel.macs for stage in self.stages if stage.kernel.layer.core or stage.kernel.loop
         )
-        return self.turns * max(self.samples, 1) * sum(products)
+        return typical(self.turns) * max(typical(self.samples), 1) * sum(products)
 
     def space(self) -> Space:
         return self.by_stage(Kernel.space)
@@ -110,7 +111,7 @@ class Loop:
         if self.samples:
             import_backend(whole.name).turns_as_tiles(k, tile, whole, inputs, output).run(k)
             return
-        scratch = [k.allocate(x.size, x.dtype, "scratch", "global") for x in self.scratch]
+        scratch = [k.borrow(x.size, x.dtype, "scratch", whole.machine.is_gpu) for x in self.scratch]
         for stage in self.start:
             run(stage, "start_", scratch)
         for turn in k.serial(self.turns, "turn"):

@@ -6,7 +6,9 @@ from typing import Any
 
 from relayq.errors import RelayqError
 from relayq.graph.node import Graph, Node
+from relayq.graph.sizes import LARGEST, bounds
 from relayq.graph.verify import Form, gives
+from relayq.kernels.arange import arange_layer
 from relayq.kernels.care import assign_care
 from relayq.kernels.kernel import Generator, Kernel, import_backend
 from relayq.kernels.scan import plan_scan
@@ -15,8 +17,6 @@ from relayq.passes.fuse import fuse
 from relayq.passes.simplify import simplify, without
 
 BACKENDS = {"llvm": "cpu", "cuda": "cuda"}
-# Kernels address memory in int32, and padding may make a tensor larger.
-MAX_ELEMENTS = 2**30
 
 
 def backend_for(target: Any) -> Any:
@@ -37,7 +37,7 @@ def plan(graph: Graph, target: Any, machine: Any = None) -> Graph:
     """
     backend = backend_for(target)
     for node in graph.nodes:
-        if node.type and node.size > MAX_ELEMENTS:
+        if node.type and bounds(node.size)[0] > LARGEST:
             raise RelayqError(f"A tensor of shape {node.shape} has over 2^30 elements. Use a smaller batch.")
     machine = machine or backend.machine_for(target)
     return backend.finish(assign_care(_to_kernels(graph, backend, machine)), machine)
@@ -55,6 +55,8 @@ def _to_kernels(graph: Graph, backend: Any, machine: Any) -> Graph:
             )
         elif node.op == "scatter":
             node = scatter_layer(node).with_attrs(generator=backend.SCATTER.name)
+        elif node.op == "arange":
+            node = arange_layer(node).with_attrs(generator=backend.ARANGE.name)
         if node.op != "layer":
             return node
         attrs = {"kernel": Kernel(node.attrs["generator"], node.attrs["layer"], machine)}

@@ -6,9 +6,10 @@ from typing import Any
 
 from relayq.graph.layer import Core, Layer, Operand, Step
 from relayq.graph.node import Node
+from relayq.graph.sizes import ceil_div, typical
 from relayq.graph.view import View
 from relayq.kernels.arithmetic import Arithmetic
-from relayq.kernels.builder import Builder, Memory, ceil_div, minimum, unravel
+from relayq.kernels.builder import Builder, Memory, minimum, unravel
 from relayq.kernels.indexing import table_row
 from relayq.kernels.kernel import Generator, Knobs, Tiles
 from relayq.kernels.tir import Expr, T
@@ -55,4 +56,4 @@ class Scatter(Generator):
                 place = layer.output.at([i, table_row(k, load(indices, at), rows), first + column])
                 k.store(output, place, combine(output.load(place), load(updates, at)))
 
-        yield self.target_tiles(tile, math.prod(grid), math.prod(layer.shape))
+        yield self.target_tiles(tile, math.prod(grid), typical(math.prod(layer.shape)))

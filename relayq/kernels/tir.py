@@ -8,6 +8,8 @@ import numpy as np
 import tvm
 from tvm import te
 
+from relayq.runtime.executor import DEVICE_TYPES
+
 _CURRENT = hasattr(tvm, "tirx")
 
 T: Any = tvm.tirx if _CURRENT else tvm.tir
@@ -15,6 +17,10 @@ Expr = Any  # a TIR expression; an index may also be a Python int
 Stmt = Any
 
 LLVM_VERSION: int = tvm.target.codegen.llvm_version_major()
+
+
+# TVM takes an object of this class wherever it takes an expression, and calls its `asobject`.
+Convertible: Any = tvm.runtime.ObjectConvertible if _CURRENT else tvm.runtime.ObjectGeneric
 
 
 def dtype_of(value: Expr) -> str:
@@ -34,17 +40,48 @@ def allocated(memory: Any, count: int, dtype: str, body: Stmt) -> Stmt:
     return T.Allocate(memory.data, dtype, [count], T.const(True), body)
 
 
-def borrowed(memory: Any, size: int, body: Stmt) -> Stmt:
-    """`size` bytes from the running thread's pool. TVM would hoist an allocation out of the thread's code."""
-    cpu = T.const(1, "int32"), T.const(0, "int32")
+# The GPU that TVM has made current for the running function, whose TIR has no name for it.
+_CURRENT_GPU = """
+@relayq_driver_call = private constant [15 x i8] c"cuCtxGetDevice\\00"
+declare ptr @dlsym(ptr, ptr)
+
+define i32 @relayq_current_gpu() {
+  %number = alloca i32
+  store i32 0, ptr %number
+  %ask = call ptr @dlsym(ptr null, ptr @relayq_driver_call)
+  %is_there = icmp ne ptr %ask, null
+  br i1 %is_there, label %call, label %done
+call:
+  call i32 %ask(ptr %number)
+  br label %done
+done:
+  %found = load i32, ptr %number
+  ret i32 %found
+}
+"""
+
+
+def borrowed(memory: Any, size: Expr, body: Stmt, on_gpu: bool = False) -> Stmt:
+    """`size` bytes from the running thread's pool.
+
+    TVM would hoist an allocation out of the thread's code, and past the variables that give its size.
+    """
+    number = T.call_extern("int32", "relayq_current_gpu") if on_gpu else T.const(0, "int32")
+    device = T.const(DEVICE_TYPES["cuda" if on_gpu else "cpu"], "int32"), number
     hints = T.const(1, "int32"), T.const(8, "int32")
-    pointer = T.TVMBackendAllocWorkspace(*cpu, T.const(size, "uint64"), *hints)
+    size = T.const(size, "uint64") if isinstance(size, int) else T.Cast("uint64", size)
     failed = T.Evaluate(T.tvm_throw_last_error())
     guarded = [T.IfThenElse(T.isnullptr(memory.data), failed, None), body]
-    rest = [*guarded, T.IfThenElse(T.TVMBackendFreeWorkspace(*cpu, memory.data) != 0, failed, None)]
+    rest = [*guarded, T.IfThenElse(T.TVMBackendFreeWorkspace(*device, memory.data) != 0, failed, None)]
+    whole = placed(memory, T.TVMBackendAllocWorkspace(*device, size, *hints), T.SeqStmt(rest))
+    return with_llvm(whole, _CURRENT_GPU) if on_gpu else whole
+
+
+def placed(memory: Any, pointer: Expr, body: Stmt) -> Stmt:
+    """Within `body`, the buffer starts at `pointer`."""
     if _CURRENT:
-        return T.SeqStmt([T.DeclBuffer(memory, data=pointer), *rest])
-    return T.LetStmt(memory.data, pointer, T.SeqStmt(rest))
+        return T.SeqStmt([T.DeclBuffer(memory, data=pointer), body])
+    return T.LetStmt(memory.data, pointer, body)
 
 
 def can_bind(dtype: str) -> bool:
@@ -113,6 +150,32 @@ def llvm_intrinsic(dtype: str, name: str, *args: Expr, overloads: int = 0, pure:
     """`overloads` counts the leading arguments whose types select among the intrinsic's variants."""
     call = T.call_llvm_pure_intrin if pure else T.call_llvm_intrin
     return call(dtype, name, *(args if _CURRENT else (T.const(overloads, "uint32"), *args)))
+
+
+def counter(name: str) -> Expr:
+    """An int32 variable that is never negative.
+
+    TVM 0.19 divides a value that may be by first adding its least, which overflows if that is near -2^31.
+    """
+    return (T.Var if _CURRENT else T.SizeVar)(name, "int32")
+
+
+def hidden(value: Expr, floor: Expr | None = None) -> Expr:
+    """The same integer, which TVM neither looks into nor works out again at each use. LLVM does look.
+
+    With a `floor`, the greater of the two.
+    """
+    dtype = dtype_of(value)
+    floor = T.const(int(np.iinfo(dtype).min), dtype) if floor is None else floor
+    return llvm_intrinsic(dtype, "llvm.smax", value, floor, overloads=2, pure=False)
+
+
+def masked(access: str, dtype: str, *operands: Expr) -> Expr:
+    """A "load" takes an address, a mask and the other lanes' values. A "store": values, address and mask."""
+    arguments = list(operands)
+    if LLVM_VERSION < 22:  # which took the alignment as an operand
+        arguments.insert(1 if access == "load" else 2, T.const(1, "int32"))
+    return llvm_intrinsic(dtype, f"llvm.masked.{access}", *arguments, overloads=len(arguments), pure=False)
 
 
 def prefetch(address: Expr, locality: int) -> Expr:

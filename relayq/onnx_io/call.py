@@ -17,12 +17,18 @@ from relayq.graph import LayerInfo, Node
 from relayq.graph import build as b
 from relayq.graph.integers import TYPES as INTEGERS
 from relayq.graph.rules import Declined, RuleTable
+from relayq.graph.sizes import whole
+from relayq.onnx_io.shape_arithmetic import Ratio
 
 WIDENED = ("float16", "bool")
 
 
 class Context(Protocol):
     def widen(self, x: Node) -> Node: ...
+
+    def known(self, x: Node) -> np.ndarray: ...
+
+    def sizes_as_tensor(self, values: np.ndarray, dtype: str) -> Node: ...
 
     def apply(self, op: str, *inputs: Node, **attrs: Any) -> Node: ...
 
@@ -78,8 +84,12 @@ class OnnxCall:
         return self.source(position).value
 
     def ints(self, position: int, attribute: str = "") -> list[int]:
-        value = self.constant(position, attribute)
-        return [] if value is None else [int(n) for n in value.ravel()]
+        """Like `constant`, except that some of them may be open sizes."""
+        is_input = self.has(position) and attribute not in self.attrs
+        value = self.context.known(self.source(position)) if is_input else self.constant(position, attribute)
+        if value is not None and any(isinstance(n, Ratio) for n in value.flat):
+            raise Declined
+        return [] if value is None else list(map(whole, value.ravel()))
 
     def only_first_output(self) -> None:
         if any(self.wanted[1:]):

@@ -1,17 +1,22 @@
-"""The model's inputs, with every symbolic dimension given a size."""
+"""The model's inputs, with a size or a symbol for each dimension."""
 
-import numbers
 import re
 from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 import onnx
 
 from relayq.errors import RelayqError
-from relayq.graph import Node, Shape
+from relayq.graph import Node
 from relayq.graph import build as b
+from relayq.graph.conditions import open_size
 from relayq.graph.node import is_plain
+from relayq.graph.sizes import is_open
+from relayq.graph.usual_sizes import new_symbol
+from relayq.shapes import Bounds, extent
 
-Shapes = Mapping[str, Sequence[int] | int]
+Shapes = Mapping[str, Any]
+Extent = int | Bounds
 Dims = list[int | str]
 
 _BATCH = re.compile(r"batch|^(n|b|bs)$", re.IGNORECASE)
@@ -19,25 +24,84 @@ _LENGTH = re.compile(r"seq|len|time|step|frame|token|^t$", re.IGNORECASE)
 
 
 def placeholders(graph: onnx.GraphProto, shapes: Shapes | None) -> list[Node]:
-    """`shapes` holds whole shapes by input, or sizes by symbol. A symbol has one size in all inputs."""
+    """`shapes` holds whole shapes by input, or sizes by symbol. A symbol has one size in all inputs.
+
+    What it does not fix stays open, except that a batch is 1 if nothing else is open.
+    """
     if not isinstance(shapes, Mapping | None):
         raise RelayqError(
             f"shapes must map input names to shapes, as in {{'input': (1, 3)}}, not {shapes!r}."
         )
-    inputs = _inputs(graph)
-    declared = {name: _declared_dims(value) for name, value in inputs.items()}
-    given = {name: _checked_shape(name, shape) for name, shape in (shapes or {}).items()}
-    sizes = _symbol_sizes(declared, given)
+    inputs, wanted = _inputs(graph), _wanted(graph, shapes)
+    may_be_empty = _only_joined(graph, wanted)
+    symbols: dict[str, int] = {}
     nodes = []
     for name, value in inputs.items():
-        shape = given[name] if name in given else _resolve(name, declared[name], sizes)
-        dtype = onnx.helper.tensor_dtype_to_np_dtype(value.type.tensor_type.elem_type)
-        if not is_plain(dtype.name):
-            raise RelayqError(
-                f"Input {name!r} is {dtype.name}, which a module cannot take. Export it as float32."
-            )
-        nodes.append(b.placeholder(name, shape, dtype.name))
+        dtype = onnx.helper.tensor_dtype_to_np_dtype(value.type.tensor_type.elem_type).name
+        if not is_plain(dtype):
+            raise RelayqError(f"Input {name!r} is {dtype}, which a module cannot take. Export it as float32.")
+        for axis, (dim, size) in enumerate(wanted[name]):
+            if isinstance(size, Bounds) and dim not in symbols:
+                low = int(dim not in may_be_empty) if size.low is None else size.low
+                symbols[dim] = open_size(new_symbol(dim, axis, len(wanted[name]), dtype, low, size.high))
+        shape = [symbols[dim] if isinstance(size, Bounds) else size for dim, size in wanted[name]]
+        nodes.append(b.placeholder(name, shape, dtype))
     return nodes
+
+
+def _wanted(graph: onnx.GraphProto, shapes: Shapes | None) -> dict[str, list[tuple[str, Extent]]]:
+    """For each axis of each input, a name and what it is to be."""
+    declared = {name: _declared_dims(value) for name, value in _inputs(graph).items()}
+    given = {name: _checked_shape(name, shape) for name, shape in (shapes or {}).items()}
+    by_symbol = _symbol_sizes(declared, given)
+    wanted: dict[str, list[tuple[str, Extent]]] = {}
+    batches, unsaid = set[str](), set[str]()
+    for name, dims in declared.items():
+        if dims is None and name not in given:
+            raise RelayqError(
+                f"Input {name!r} has no shape in the model. Give it one: --shape {name}=1,3,..."
+            )
+        wanted[name] = []
+        for axis, dim in enumerate(["?"] * len(given[name]) if dims is None else dims):
+            label = dim if isinstance(dim, str) and dim != "?" else f"{name}[{axis}]"
+            size = given[name][axis] if name in given else dim if isinstance(dim, int) else by_symbol.get(dim)
+            if size is None:
+                (batches if axis == _batch_axis(dims or []) else unsaid).add(label)
+            wanted[name].append((label, size or Bounds()))
+    if any(
+        isinstance(size, Bounds) and dim not in batches - unsaid
+        for axes in wanted.values()
+        for dim, size in axes
+    ):
+        return wanted
+    return {
+        name: [(dim, 1 if dim in batches else size) for dim, size in axes] for name, axes in wanted.items()
+    }
+
+
+def _only_joined(graph: onnx.GraphProto, wanted: Mapping[str, Sequence[tuple[str, Extent]]]) -> set[str]:
+    """The dimensions along which inputs are only joined to others, as a past is."""
+    joined, others = set[str](), set[str]()
+    for name, axes in wanted.items():
+        readers = [node for node in graph.node if name in node.input and node.op_type != "Shape"]
+        along = {
+            onnx.helper.get_node_attr_value(node, "axis") % len(axes) if node.op_type == "Concat" else None
+            for node in readers
+        }
+        for axis, (dim, _) in enumerate(axes):
+            (joined if along == {axis} else others).add(dim)
+    return joined - others
+
+
+def check_left_open(graph: onnx.GraphProto, shapes: Shapes | None, inputs: Sequence[Node]) -> None:
+    """Refuse bounds for a size of which the model turned out to take only one value."""
+    wanted = _wanted(graph, shapes)
+    for node in inputs:
+        for (dim, size), found in zip(wanted[node.name], node.shape, strict=True):
+            if isinstance(size, Bounds) and size != Bounds() and not is_open(found):
+                raise RelayqError(
+                    f"The model's own ops need {dim} to be {found}, so it cannot stay open. Fix it."
+                )
 
 
 def changed_batches(graph: onnx.GraphProto, inputs: Sequence[Node]) -> dict[str, int]:
@@ -70,16 +134,21 @@ def _declared_dims(value: onnx.ValueInfoProto) -> Dims | None:
     return [dim.dim_value if dim.dim_value > 0 else dim.dim_param or "?" for dim in tensor.shape.dim]
 
 
-def _checked_shape(name: str, shape: Sequence[int] | int) -> Shape:
-    extents = list(shape) if isinstance(shape, Iterable) else [shape]
-    if not all(isinstance(n, numbers.Integral) and n > 0 for n in extents):
-        raise RelayqError(f"The shape of {name!r} must be positive integers, not {shape!r}.")
-    return tuple(map(int, extents))
+def _checked_shape(name: str, shape: Any) -> list[Extent]:
+    is_one = isinstance(shape, str | range | Bounds) or not isinstance(shape, Iterable)
+    extents = list(map(extent, [shape] if is_one else shape))
+    if None in extents:
+        raise RelayqError(
+            f"The shape of {name!r} must be positive integers or bounds such as '1..64', not {shape!r}."
+        )
+    return list(filter(None, extents))
 
 
-def _symbol_sizes(declared: Mapping[str, Dims | None], given: Mapping[str, Shape]) -> dict[str, int]:
+def _symbol_sizes(
+    declared: Mapping[str, Dims | None], given: Mapping[str, Sequence[Extent]]
+) -> dict[str, Extent]:
     symbols = {dim for dims in declared.values() for dim in dims or () if isinstance(dim, str)} - {"?"}
-    sizes: dict[str, int] = {}
+    sizes: dict[str, Extent] = {}
     for name, shape in given.items():
         if name not in declared and name not in symbols:
             known = ", ".join(map(repr, declared))
@@ -97,23 +166,6 @@ def _symbol_sizes(declared: Mapping[str, Dims | None], given: Mapping[str, Shape
     return sizes
 
 
-def _resolve(name: str, dims: Dims | None, sizes: Mapping[str, int]) -> Shape:
-    if dims is None:
-        raise RelayqError(f"Input {name!r} has no shape in the model. Give it one: --shape {name}=1,3,...")
-    batch = _batch_axis(dims)
-    known = [
-        sizes.get(dim, 1 if i == batch else dim) if isinstance(dim, str) else dim
-        for i, dim in enumerate(dims)
-    ]
-    if unknown := [dim for dim in known if isinstance(dim, str)]:
-        example = ",".join("N" if isinstance(dim, str) else str(dim) for dim in known)
-        raise RelayqError(
-            f"Input {name!r} is {_show(dims)}, and {', '.join(unknown)} needs a size. "
-            f"Give it with --shape {name}={example} (`shapes` in Python)."
-        )
-    return tuple(map(int, known))
-
-
 def _batch_axis(dims: Dims) -> int | None:
     """The axis that is called the batch; failing that the first, unless it is called a length."""
     named = [axis for axis, dim in enumerate(dims) if _BATCH.search(str(dim))]
@@ -122,5 +174,5 @@ def _batch_axis(dims: Dims) -> int | None:
     return None if dims and _LENGTH.search(str(dims[0])) else 0
 
 
-def _show(dims: Sequence[int | str]) -> str:
+def _show(dims: Sequence[Extent | str]) -> str:
     return f"[{', '.join(map(str, dims))}]"

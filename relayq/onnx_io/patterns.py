@@ -14,6 +14,7 @@ import numpy as np
 from relayq.graph import Graph, Node, TensorType, Window, compose
 from relayq.graph import build as b
 from relayq.graph.ops import value_of
+from relayq.graph.sizes import is_open
 from relayq.graph.verify import Form, gives
 from relayq.passes.attention import is_softmax_sum
 from relayq.passes.commute import is_zero, same_value
@@ -59,7 +60,22 @@ def _rearranged(weights: Node, move: Callable[[Node], Node]) -> Node:
     return simplify(Graph((), (move(weights),))).outputs[0] if compose.is_weights(weights) else move(weights)
 
 
+def _padded_apart(node: Node) -> Node:
+    """A conv or pool whose padding is an op before it."""
+    (x, *others), window = node.inputs, node.attrs["window"]
+    padded = b.pad(x, [(0, 0), *window.padding, (0, 0)], others[-1])
+    return node.with_inputs([padded, *others]).with_attrs(window=window.without_padding())
+
+
+def _without_count(node: Node) -> Node:
+    """An average of open size was multiplied by its count, which this division undoes."""
+    x, count = node.inputs
+    is_undone = x.op == "mul" and count.op == x.inputs[1].op == "arange" and count.attrs == x.inputs[1].attrs
+    return x.inputs[0] if is_undone and count.size == x.inputs[1].size == 1 else node
+
+
 def _conv_layout(node: Node) -> Node:
+    node = _padded_apart(node) if any(map(is_open, node.attrs["window"].padding)) else node
     x, weights, _ = node.inputs
     window, groups = node.attrs["window"], node.attrs["groups"]
     # With a symbolic batch, OpenVINO 2026.5 drops a Mul that follows a conv of a single pixel.
@@ -80,8 +96,7 @@ def _pool_layout(node: Node) -> Node:
     if not window.padded and all(k == n or (k, m) == (1, n) for k, n, m in extents):
         return b.reduce(kind, x, [axis for axis, k in enumerate(window.size, 1) if k > 1])
     if any(max(sides) >= k for sides, k in zip(window.padding, window.size, strict=True)):
-        window = window.without_padding()
-        node = b.pool(kind, b.pad(x, [(0, 0), *node.attrs["window"].padding, (0, 0)], node.inputs[1]), window)
+        node, window = _padded_apart(node), window.without_padding()
     if kind == "max":
         return _channel_first("MaxPool", node, **_window(window))
     return b.mul(_channel_first("AveragePool", node, count_include_pad=1, **_window(window)), window.taps)
@@ -180,4 +195,4 @@ _GRID_RULES = {
     "gather": _look_up_codes,
     "mul": _normalize_first,
 }
-_LAYOUT_RULES = {"conv": _conv_layout, "pool": _pool_layout}
+_LAYOUT_RULES = {"div": _without_count, "conv": _conv_layout, "pool": _pool_layout}

@@ -1,13 +1,14 @@
 """What the reader and the writer need to know of ONNX's nodes, their subgraphs included, and its types."""
 
 import functools
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import onnx
 from onnx import helper
 
 from relayq.graph import TensorType
+from relayq.graph.sizes import is_open
 
 
 def live_nodes(graph: onnx.GraphProto) -> tuple[list[onnx.NodeProto], set[str]]:
@@ -77,3 +78,8 @@ def element_types(graph: onnx.GraphProto) -> list[str]:
     codes = [value.type.tensor_type.elem_type for value in (*graph.input, *graph.output)]
     codes += [tensor.data_type for tensor in graph.initializer]
     return [helper.tensor_dtype_to_np_dtype(code).name for code in codes if code]
+
+
+def dimensions(shape: Sequence[int]) -> list[int | str]:
+    """As ONNX declares them: an open one by its formula."""
+    return [str(n) if is_open(n) else n for n in shape]

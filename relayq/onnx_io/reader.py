@@ -7,6 +7,7 @@ version is checked against ONNX's.
 
 from __future__ import annotations
 
+import contextlib
 from collections import ChainMap
 from collections.abc import Callable, Collection, Container, Mapping, MutableMapping, Sequence
 from pathlib import Path
@@ -18,20 +19,24 @@ from onnx import helper, numpy_helper
 
 import relayq.onnx_io.rules  # noqa: F401  (fills RULES)
 from relayq.errors import RelayqError
-from relayq.graph import Graph, Node
+from relayq.graph import Graph, Node, sizes
 from relayq.graph import build as b
+from relayq.graph.conditions import needed_by, read_with_conditions
 from relayq.graph.node import is_plain
 from relayq.graph.ops import value_of
-from relayq.graph.rules import Rule
+from relayq.graph.rules import Declined, Rule
+from relayq.graph.usual_sizes import with_fitting_sizes
 from relayq.graph.verify import Form, gives
+from relayq.onnx_io import shape_arithmetic
 from relayq.onnx_io.batch import check_new_batch
 from relayq.onnx_io.call import RULES, WIDENED, OnnxCall, element_type, narrowed
 from relayq.onnx_io.files import Source, first_line, load_model, load_tensor
 from relayq.onnx_io.host_check import Mismatch, check_import
-from relayq.onnx_io.inputs import Shapes, changed_batches, placeholders
+from relayq.onnx_io.inputs import Shapes, changed_batches, check_left_open, placeholders
 from relayq.onnx_io.protos import (
     attributes_of,
     bodies,
+    dimensions,
     domain_of,
     element_types,
     live_nodes,
@@ -54,6 +59,10 @@ class Frontend(Protocol):
 Scope = MutableMapping[str, Node]
 
 RANDOM_OPS = ("Random", "Bernoulli", "Multinomial")
+KEEPING_SHAPE = (
+    *("Cast", "Pow", "Mod", "BitShift", "BitwiseAnd", "BitwiseOr", "BitwiseXor", "BitwiseNot"),
+    *("Tan", "Asin", "Acos", "Atan", "Sinh", "Cosh", "Asinh", "Acosh", "Atanh", "Sin", "Cos", "CumSum"),
+)
 CHANGED_MEANING = (
     "Softmax",
     "LogSoftmax",
@@ -87,7 +96,8 @@ def read_loaded(
     def read_with(inputs: Sequence[Node]) -> Graph:
         return _read_graph(model, inputs, _GraphReader(model, folder, frontend, leave, dict(detached or {})))
 
-    graph = read_with(placeholders(model.graph, shapes))
+    graph = with_fitting_sizes(read_with_conditions(lambda: read_with(placeholders(model.graph, shapes))))
+    check_left_open(model.graph, shapes, graph.inputs)
     if changed := changed_batches(model.graph, graph.inputs):
         check_new_batch(graph, changed, read_with, frontend.compile_opaque if frontend else None)
     return graph
@@ -121,6 +131,7 @@ class _GraphReader:
         self.detached = detached
         self.imported: dict[bytes, Graph] = {}
         self.widened: dict[Node, Node] = {}
+        self.of_sizes: dict[Node, np.ndarray] = {}
 
     def run(self, graph: onnx.GraphProto, outer: Scope, name: str = "") -> list[Node]:
         """`name` is that of the node whose function `graph` is, and names the layers in it."""
@@ -134,7 +145,8 @@ class _GraphReader:
             own = proto.name or next(filter(None, proto.output))
             label = f"{name}/{own}" if name else own
             try:
-                results = self.convert(proto, scope, label, needed)
+                with needed_by(f"node {label!r} ({proto.op_type})"):
+                    results = self.convert(proto, scope, label, needed)
             except RelayqError:
                 raise
             except Exception as error:  # ONNX's evaluator and the hosts' frontends raise all kinds
@@ -157,6 +169,9 @@ class _GraphReader:
             return self.run(helper.get_node_attr_value(proto, branch), scope)
         if proto.op_type in self.leave:
             return self.through_host(proto, used, name)
+        if schema and any(x in self.of_sizes for x in used.values()):
+            with contextlib.suppress(Declined):
+                return self.on_sizes(proto, used, attributes_of(proto, schema))
         constant = all(node.is_const for node in used.values()) and not proto.op_type.startswith(RANDOM_OPS)
         # The evaluator computes some ops as their latest opset defines them, whichever the model has.
         by_own_opset = proto.op_type in CHANGED_MEANING
@@ -178,6 +193,42 @@ class _GraphReader:
             if all(each.op_type != proto.op_type for each in body.node):
                 return _in_place(proto, self.run(body, inputs, name))
         return self.through_host(proto, {each: self.stored(x) for each, x in used.items()}, name)
+
+    def known(self, x: Node) -> np.ndarray:
+        """The values of a constant, or of a tensor of sizes."""
+        if not (x.is_const or x in self.of_sizes):
+            raise Declined
+        return x.value if x.is_const else self.of_sizes[x]
+
+    def sizes_as_tensor(self, values: np.ndarray, dtype: str) -> Node:
+        node = shape_arithmetic.as_tensor(values, dtype)
+        if not node.is_const:
+            self.of_sizes[node] = values
+        return node
+
+    def on_sizes(
+        self, proto: onnx.NodeProto, used: Mapping[str, Node], attrs: Mapping[str, Any]
+    ) -> list[Node]:
+        """The results of an op whose inputs are all `known`."""
+        names = list(filter(None, proto.input))
+        if proto.op_type not in shape_arithmetic.MOVED_INPUTS:
+            operands = [self.known(used[each]) for each in names]
+            to = {"to": helper.tensor_dtype_to_np_dtype(attrs["to"]).name} if "to" in attrs else {}
+            return [
+                self.sizes_as_tensor(
+                    *shape_arithmetic.computed(proto.op_type, operands, used[names[0]].dtype, {**attrs, **to})
+                )
+            ]
+        data = list(dict.fromkeys(names[shape_arithmetic.MOVED_INPUTS[proto.op_type]]))
+        if not all(x.is_const for name, x in used.items() if name not in data):
+            raise Declined
+
+        def move(numbers: list[np.ndarray]) -> list[np.ndarray]:
+            stand_ins = dict(zip(data, map(b.const, numbers), strict=True))
+            return [node.value for node in self.fold(proto, {**used, **stand_ins})]
+
+        results = shape_arithmetic.moved([self.known(used[each]) for each in data], move)
+        return [self.sizes_as_tensor(values, used[data[0]].dtype) for values in results]
 
     def fold(self, proto: onnx.NodeProto, used: Mapping[str, Node]) -> list[Node]:
         from onnx.reference import ReferenceEvaluator  # slow to import, and plain CNNs have no use for it
@@ -201,7 +252,9 @@ class _GraphReader:
         rename(node, names)
         inputs = {names[each]: x for each, x in used.items() if not x.is_const}
         types = {
-            names[each]: helper.make_tensor_value_info(names[each], element_type(x.dtype), x.shape)
+            names[each]: helper.make_tensor_value_info(
+                names[each], element_type(x.dtype), dimensions(x.shape)
+            )
             for each, x in used.items()
         }
         graph = helper.make_graph(
@@ -219,6 +272,8 @@ class _GraphReader:
     def through_host(self, proto: onnx.NodeProto, used: Mapping[str, Node], name: str) -> list[Node]:
         if self.frontend is None:
             raise RelayqError(f"Node {name!r} is a {proto.op_type} that only TVM's own frontend can import.")
+        if any(x.is_open for x in used.values()):
+            return self.open_through_host(proto, used, name)
         model, inputs = self.model_of(proto, used)
         declared = [static_type(value) for value in model.graph.output]
         # The frontends mix float32 constants into float16 arithmetic. A subgraph states its own types.
@@ -237,6 +292,29 @@ class _GraphReader:
             )
             results.append(b.cast(b.reshape(node, wanted.shape), wanted.dtype) if wanted else node)
         return _in_place(proto, results)
+
+    def open_through_host(self, proto: onnx.NodeProto, used: Mapping[str, Node], name: str) -> list[Node]:
+        """Only an op that keeps its operands' shape can go: the host would not say what another gives."""
+        assert self.frontend
+        if proto.op_type not in KEEPING_SHAPE or self.leave:
+            raise RelayqError(
+                f"Node {name!r} ({proto.op_type}) cannot take open sizes in this form. Fix the sizes of the "
+                "inputs with --shape (`shapes` in Python)."
+            )
+        shape = b.common_shape(*(x.shape for x in used.values()))
+        small = {
+            each: x
+            if x.is_const
+            else b.placeholder("", [3 if sizes.is_open(n) else n for n in x.shape], x.dtype)
+            for each, x in used.items()
+        }
+        (checked,) = self.through_host(proto, small, name)
+        model, inputs = self.model_of(proto, {each: b.conformed(x, shape) for each, x in used.items()})
+        graph = self.frontend.lift_onnx(model)
+        declared = [*(x.shape for x in graph.inputs), graph.outputs[0].shape]
+        graph = graph.at(sizes.bind(declared, [*(inputs[x.name].shape for x in graph.inputs), shape]))
+        (result,) = graph.rewrite(lambda old, new: inputs[old.name] if old.op == "input" else new).outputs
+        return [b.cast(result, checked.dtype)]
 
     def import_checked(self, model: onnx.ModelProto, name: str) -> Graph:
         assert self.frontend
@@ -303,7 +381,9 @@ def _by_rule(rule: Rule, call: OnnxCall) -> list[Node] | None:
     if rule.result is not None:
         dtype = rule.result if isinstance(rule.result, str) else call.source(rule.result).dtype
         results = [narrowed(node, dtype) for node in results]
-    return [b.const(np.empty(x.shape, x.dtype)) if x.type and not x.size else x for x in results]
+    return [
+        b.const(np.empty(sizes.typical(x.shape), x.dtype)) if x.type and not x.size else x for x in results
+    ]
 
 
 def _unreadable(proto: onnx.NodeProto, scope: Scope, name: str, cause: Exception) -> RelayqError:

@@ -11,10 +11,12 @@ from relayq.graph import Graph, Node, TensorType
 from relayq.graph import build as b
 from relayq.graph.build import Value
 from relayq.graph.ops import value_of
+from relayq.graph.sizes import bounds, is_open, most, sizes_in
 from relayq.onnx_io.call import element_type
 from relayq.onnx_io.idioms import idiom_ending_in
 from relayq.onnx_io.patterns import ends
 from relayq.onnx_io.rules.indexing import SCATTER_KINDS
+from relayq.onnx_io.size_tensors import vector_of, with_sizes_computed
 
 OPSET = 20  # the first that has Gelu
 
@@ -28,7 +30,8 @@ def to_onnx_ops(graph: Graph) -> Graph:
             return Node(node.attrs["op"], node.inputs, node.type, node.attrs["onnx"], node.name)
         if node.op in ("input", "const", "opaque", "item"):
             return node
-        if node.op != "dequantize" and all(source.is_const for source in node.inputs):
+        is_fixed = not any(sizes_in((node.type, node.attrs.get("start"), node.attrs.get("starts"))))
+        if node.op != "dequantize" and is_fixed and all(source.is_const for source in node.inputs):
             return b.const(value_of(node))
         if idiom := idiom_ending_in(old):
             scale = [np.ones(old.shape[-1])] if idiom.op == "LayerNormalization" else []
@@ -40,12 +43,14 @@ def to_onnx_ops(graph: Graph) -> Graph:
             else onnx_node(node.op.capitalize(), node, *node.inputs)
         )
 
-    return graph.rewrite(lambda old, node: translated.setdefault(old, translate(old, node)))
+    return with_sizes_computed(
+        graph.rewrite(lambda old, node: translated.setdefault(old, translate(old, node)))
+    )
 
 
 def onnx_node(op: str, like: Node, *inputs: Value, dtype: str = "", **attrs: Any) -> Node:
     """An ONNX op whose result is shaped as `like`. Lists among the inputs are int64, and numbers float32."""
-    sources = tuple(b.const(x, "int64") if isinstance(x, list) else b.as_node(x) for x in inputs)
+    sources = tuple(vector_of(x) if isinstance(x, list) else b.as_node(x) for x in inputs)
     name = like.info.name if like.info else ""
     return Node(op, sources, TensorType(like.shape, dtype or like.dtype), attrs, name)
 
@@ -147,13 +152,14 @@ def _dequantize(node: Node) -> Node:
 
 
 def _slice(node: Node) -> Node:
-    x, bounds = node.inputs[0], []
+    x, cuts = node.inputs[0], []
     ranges = zip(node.attrs["starts"], node.attrs["steps"], node.shape, strict=True)
     for axis, (start, step, n) in enumerate(ranges):
         if (step, n) != (1, x.shape[axis]):
             end = start + n * step
-            bounds.append((start, end if end >= 0 else -x.shape[axis] - 1, axis, step))
-    return onnx_node("Slice", node, x, *map(list, zip(*bounds, strict=True)))
+            from_the_end = most(end, -1) - x.shape[axis]  # Going down, it may lie before the first element.
+            cuts.append((start, end if step > 0 else from_the_end, axis, step))
+    return onnx_node("Slice", node, x, *map(list, zip(*cuts, strict=True))) if cuts else x
 
 
 def _broadcast(node: Node) -> Node:
@@ -169,7 +175,21 @@ def _select(node: Node) -> Node:
 
 
 def _reshape(node: Node) -> Node:
-    return onnx_node("Reshape", node, *node.inputs, [-1, *node.shape[1:]][: node.rank])
+    """Runtimes do best with a constant shape, in which 0 keeps an extent and -1 stands for one more."""
+    (x,), shape = node.inputs, list(node.shape)
+    if not node.is_open:
+        return onnx_node("Reshape", node, x, [-1, *shape[1:]][: node.rank])
+    kept = [0 if is_open(n) and x.shape[axis : axis + 1] == (n,) else n for axis, n in enumerate(shape)]
+    if sum(map(is_open, kept)) > 1 or bounds(node.size)[0] < 1:
+        return onnx_node("Reshape", node, x, shape, allowzero=1)
+    return onnx_node("Reshape", node, x, [-1 if is_open(n) else n for n in kept])
+
+
+def _arange(node: Node) -> Node:
+    start = node.attrs["start"]
+    first, end = (onnx_node("Reshape", b.const(0, "int64"), [n], []) for n in (start, start + node.size))
+    numbers = onnx_node("Range", node, first, end, b.const(1, "int64"), dtype="int64") if node.rank else first
+    return onnx_node("Cast", node, numbers, to=element_type(node.dtype))
 
 
 def _pad(node: Node) -> Node:
@@ -185,6 +205,7 @@ def _same_operands(op: str, node: Node) -> Node:
 # Any other primitive is the ONNX op of the same name.
 _RULES: dict[str, Callable[[Node], Node]] = {
     **{f"i{op.lower()}": partial(_same_operands, op) for op in ("Add", "Sub", "Mul", "Div")},
+    "arange": _arange,
     "icompare": _compare,
     "scatter": _scatter,
     "add": _add,

@@ -12,7 +12,7 @@ from relayq.graph import build as b
 from relayq.kernels.jit import compile_graph
 from relayq.onnx_io.call import element_type
 from relayq.onnx_io.operands import with_fusable_operands
-from relayq.onnx_io.protos import rename, static_type
+from relayq.onnx_io.protos import dimensions, rename, static_type
 from relayq.onnx_io.reader import Frontend, read
 from relayq.onnx_io.translate import OPSET, to_onnx_ops
 
@@ -65,7 +65,7 @@ def write(graph: Graph, original: onnx.ModelProto, batch: str | None) -> onnx.Mo
             writer.nodes.append(helper.make_node("Identity", [writer.names[node]], [name]))
 
     def declared(name: str, node: Node) -> onnx.ValueInfoProto:
-        shape: Sequence[int | str] = [batch, *node.shape[1:]] if batch else node.shape
+        shape: Sequence[int | str] = [batch, *node.shape[1:]] if batch else dimensions(node.shape)
         return helper.make_tensor_value_info(name, element_type(node.dtype), shape)
 
     inputs = [declared(node.name, node) for node in graph.inputs]

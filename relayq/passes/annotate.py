@@ -8,6 +8,7 @@ from relayq.config import QConfig
 from relayq.graph import build as b
 from relayq.graph.node import Graph, LayerInfo, Node
 from relayq.graph.recurrent import Operands
+from relayq.graph.sizes import bounds
 from relayq.graph.verify import Form, gives
 from relayq.passes.layer_table import by_index, by_name, layer_table, number_layers
 from relayq.passes.marks import INTEGRAL, mark_tensors
@@ -104,6 +105,6 @@ def _obstacle(node: Node, imported: bool) -> str:
         return "its weights are not constant"
     if weights.is_const and not np.isfinite(weights.value).all():
         return "its weights are not all finite"
-    if node.attrs["window"].taps * weights.shape[-1] > MAX_DEPTH:
+    if bounds(node.attrs["window"].taps * weights.shape[-1])[0] > MAX_DEPTH:
         return f"it sums over {MAX_DEPTH} products, which could overflow int32"
     return ""

@@ -12,6 +12,7 @@ import numpy as np
 
 from relayq.graph import build as b
 from relayq.graph.node import Node, Shape, TensorType
+from relayq.graph.sizes import is_open
 from relayq.graph.view import reshape_groups
 
 IsPrivate = Callable[[Node], bool]
@@ -37,7 +38,7 @@ def _reshape_parameter(parameter: Node, old: Shape, new: Shape) -> Node | None:
                 spread[axis] = old[axis]
             for axis in after:
                 shape[axis] = new[axis]
-    if math.prod(shape) > MAX_REPEAT * parameter.size:
+    if math.prod(shape) > MAX_REPEAT * parameter.size or (parameter.is_const and is_open(shape)):
         return None
     return b.reshape(b.broadcast(parameter, spread), shape)
 
@@ -81,11 +82,10 @@ def _push(parameter: Node, movement: Node) -> Node | None:
     if movement.op == "broadcast":
         return parameter
     if movement.op == "slice":
-        ranges = zip(movement.attrs["starts"], movement.attrs["steps"], strict=True)
-        for axis, (start, step) in enumerate(ranges):
-            if parameter.shape[axis] > 1:
-                parameter = b.slice_axis(parameter, axis, start, None, step)
-                parameter = b.slice_axis(parameter, axis, 0, movement.shape[axis])
+        ranges = zip(movement.attrs["starts"], movement.shape, movement.attrs["steps"], strict=True)
+        for axis, kept in enumerate(ranges):
+            if parameter.shape[axis] > 1 and kept != (0, parameter.shape[axis], 1):
+                parameter = b.window_of(parameter, axis, *kept)
         return parameter
     if movement.op == "gather":
         axis, indices = movement.attrs["axis"], movement.inputs[1]
@@ -128,7 +128,7 @@ def hoist(node: Node, private: IsPrivate) -> Node | None:
     if movement.op not in ("pad", "pool"):
         return _like(movement, moved)
     fill = movement.inputs[1]
-    shape = np.broadcast_shapes(fill.shape, *(x.shape for x in inputs[1:]))
+    shape = b.common_shape(fill.shape, *(x.shape for x in inputs[1:]))
     fill = replace(moved, inputs=(fill, *inputs[1:]), type=TensorType(shape, node.dtype))
     return _like(movement, moved, fill)
 
@@ -150,7 +150,9 @@ def _quantize_pieces(node: Node, joined: Node) -> Node:
     for piece in joined.inputs:
         stop = start + piece.shape[axis]
         parameters = [b.with_rank(x, node.rank) for x in node.inputs[1:]]
-        parameters = [b.slice_axis(x, axis, start, stop) if x.shape[axis] > 1 else x for x in parameters]
+        parameters = [
+            b.window_of(x, axis, start, piece.shape[axis]) if x.shape[axis] > 1 else x for x in parameters
+        ]
         pieces.append(replace(node, inputs=(piece, *parameters), type=TensorType(piece.shape, node.dtype)))
         start = stop
     return b.concat(pieces, axis)

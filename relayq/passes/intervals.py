@@ -14,6 +14,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from relayq.graph.layer import Layer, Operand, Step
+from relayq.graph.sizes import bounds
 
 # Models write such a constant for infinity, and two of them add up to it.
 _STANDS_FOR_INFINITY = 1e30
@@ -150,6 +151,7 @@ def _of_step(layer: Layer, step: Step, args: Sequence[Interval]) -> Interval:
 
 
 def _sum_of(count: int, term: Interval) -> Interval:
+    count = bounds(count)[1]
     return _spanning([0, count * term.low, count * term.high], term, nan=term.infinite)
 
 
@@ -158,6 +160,8 @@ def _of_core(layer: Layer, dtype: str, read: Callable[[Operand], Interval]) -> I
     assert core
     if core.op == "packed_gather":
         return Interval(-_LARGEST_PACKED_WEIGHT, _LARGEST_PACKED_WEIGHT)
+    if core.op == "arange":
+        return Interval(bounds(core.start)[0], bounds(core.start + layer.shape[0] - 1)[1])
     data = read(core.arguments[0])
     match core.op:
         case "conv":

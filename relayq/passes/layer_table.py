@@ -7,6 +7,7 @@ from fnmatch import fnmatchcase
 
 from relayq.errors import RelayqError
 from relayq.graph.node import Graph, LayerInfo, Node
+from relayq.graph.sizes import typical
 
 HINT = "`relayq layers model.onnx` lists them."
 MAX_LAYERS = 2048
@@ -41,7 +42,8 @@ def number_layers(graph: Graph) -> Graph:
 
 
 def layer_table(graph: Graph) -> list[LayerInfo]:
-    rows = {node.info.order: node.info for node in number_layers(graph).nodes if node.info}
+    """Open sizes count at their typical values."""
+    rows = {node.info.order: typical(node.info) for node in number_layers(graph).nodes if node.info}
     return [rows[order] for order in sorted(order for order in rows if order is not None)]
 
 

@@ -12,6 +12,7 @@ import numpy as np
 from relayq.graph import build as b
 from relayq.graph.node import Graph, Node
 from relayq.graph.ops import Kind, kind
+from relayq.graph.sizes import typical
 from relayq.graph.verify import Form, gives
 from relayq.passes.attention import is_softmax_sum
 from relayq.passes.groups import find_groups
@@ -189,7 +190,7 @@ def _is_divisor_of_a_norm(divisor: Node) -> bool:
 
 
 def _is_tiny(node: Node) -> bool:
-    return math.prod(node.shape[1:]) < TINY
+    return typical(math.prod(node.shape[1:])) < TINY
 
 
 def _moves(node: Node) -> bool:

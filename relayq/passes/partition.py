@@ -98,7 +98,7 @@ def _check_integral(graph: Graph, core: list[Node]) -> None:
 
 
 def _between(graph: Graph, inputs: tuple[Node, ...], outputs: tuple[Node, ...]) -> Graph:
-    if not all(node.type for node in inputs):
+    if graph.is_open or not all(node.type for node in inputs):
         raise RelayqError(
             "partition_conversions needs static shapes at the inputs and outputs. Leave it out."
         )

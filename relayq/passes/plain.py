@@ -127,7 +127,7 @@ class _Expander:
 
 def _unbroadcast(node: Node) -> Node:
     inputs = tuple(x.inputs[0] if x.op == "broadcast" else x for x in node.inputs)
-    shape = np.broadcast_shapes(*(x.shape for x in inputs))
+    shape = b.common_shape(*(x.shape for x in inputs))
     return replace(node, inputs=inputs, type=TensorType(shape, node.dtype))
 
 

@@ -19,6 +19,7 @@ from relayq.graph import build as b
 from relayq.graph.compose import along
 from relayq.graph.node import Graph, Node, Window, post_order
 from relayq.graph.ops import OPS, Kind, evaluate_node, kind
+from relayq.graph.sizes import is_open
 from relayq.graph.verify import Form, gives
 from relayq.passes import commute
 from relayq.passes.attention import normalize_afterwards
@@ -116,7 +117,7 @@ def _key(node: Node) -> Hashable:
         return node.type, node.value.tobytes()
     if node.is_const:  # Such as each layer's view of one attention mask.
         return node.type, node.value.ctypes.data, node.value.strides
-    if kind(node) in (Kind.LEAF, Kind.BARRIER):
+    if kind(node) in (Kind.LEAF, Kind.BARRIER) and node.op != "arange":
         return node
     return node.op, node.inputs, node.type, tuple(node.attrs.items())
 
@@ -125,6 +126,8 @@ def _fold(node: Node) -> Node | None:
     if not node.inputs or OPS[node.op].reference is None or not all(x.is_const for x in node.inputs):
         return None
     if node.op == "dequantize" and node.inputs[0].dtype in b.INT8_TYPES:
+        return None
+    if node.is_open or is_open(node.attrs.get("starts")):
         return None
     return b.const(evaluate_node(node, *(x.value for x in node.inputs)), name=node.inputs[0].name)
 

@@ -11,6 +11,7 @@ import numpy as np
 from relayq.graph import build as b
 from relayq.graph.node import Graph, Node
 from relayq.graph.ops import Kind, kind
+from relayq.graph.sizes import is_open
 from relayq.graph.verify import Form, gives
 from relayq.kernels.jit import Opaque, compile_graph
 from relayq.passes.marks import is_quantized, mark_tensors
@@ -32,7 +33,11 @@ def equalize(graph: Graph, samples: Sequence[Sample], opaque: Opaque | None) -> 
     """
     marked = [node.inputs[0] for node in graph.nodes if node.op == "mark"]
     plain = without(graph.with_outputs([*graph.outputs, *marked]), "mark")
-    rounded = [x for x in dict.fromkeys(plain.outputs[len(graph.outputs) :]) if x.shape[-1] > 4]
+    rounded = [
+        x
+        for x in dict.fromkeys(plain.outputs[len(graph.outputs) :])
+        if x.shape[-1] > 4 and not is_open(x.shape[-1])
+    ]
     plain = plain.with_outputs(plain.outputs[: len(graph.outputs)])
     gains = _gains(plain, dict(zip(rounded, _reaches(plain, rounded, samples, opaque), strict=True)))
     return mark_tensors(simplify(_with_gains(plain, gains, set(rounded))))

@@ -1,14 +1,19 @@
 """Run a graph on a dataset: for calibration, the guard, weight compression and export alike."""
 
 import zlib
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 import numpy as np
 
 from relayq.data import batches
-from relayq.graph.node import Graph
+from relayq.errors import RelayqError
+from relayq.graph.conditions import CONDITIONS, misfit
+from relayq.graph.node import Graph, Node
+from relayq.graph.sizes import Symbol, bind, is_open
+from relayq.passes.samples import keeps_samples_apart
+from relayq.quantizer.padding import Padding
 from relayq.quantizer.workers import in_parallel
 
 R = TypeVar("R")
@@ -22,6 +27,18 @@ class Sample:
     count: int = 1
     size: int = 1
     seed: int = 0
+    sizes: Mapping[Symbol, int] = field(default_factory=dict)
+    given: Mapping[Symbol, int] = field(default_factory=dict)
+    """The open sizes of the user's call that this is, or is a part of."""
+    padding: Padding | None = None
+
+    def unpadded(self, x: Any, node: Node) -> Any:
+        """The value of a node, with real tokens in place of any padding."""
+        return (
+            self.padding.replaced(x, node.shape)
+            if self.padding and node.is_open and "float" in node.dtype
+            else x
+        )
 
     def choose(self, place: int, among: int, count: int) -> np.ndarray:
         """Up to `count` of `among` pixels, evenly spread, and the same whenever this is asked again."""
@@ -34,9 +51,15 @@ class Sample:
 
 def samples_of(dataset: Any, graph: Graph) -> Iterator[Sample]:
     """The dataset, read once, as calls of the graph."""
-    for batch in batches(dataset, {node.name: node.tensor for node in graph.inputs}):
+    inputs = {node.name: node.tensor for node in graph.inputs}
+    first = graph.inputs[0].shape[:1] if graph.inputs else ()
+    for batch in batches(dataset, inputs, separable=is_open(first) and keeps_samples_apart(graph, *first)):
         arrays = tuple(batch.arrays.values())
-        yield Sample(arrays, batch.count, batch.size, _digest(arrays))
+        found = bind((node.shape for node in graph.inputs), (x.shape for x in arrays))
+        if reason := misfit(graph.attrs.get(CONDITIONS, ()), found):
+            raise RelayqError(f"A sample of the dataset does not fit the model: {reason}.")
+        padding = Padding.find(graph.inputs, arrays)
+        yield Sample(arrays, batch.count, batch.size, _digest(arrays), found, batch.given, padding)
 
 
 def as_dataset(samples: Iterable[Sample]) -> Iterator[tuple[np.ndarray, ...]]:
@@ -55,5 +78,5 @@ def run_on(samples: Iterable[Sample], compiled: Callable[..., R]) -> Iterator[R]
 def _digest(arrays: Iterable[np.ndarray]) -> int:
     digest = 0
     for array in arrays:
-        digest = zlib.crc32(np.ascontiguousarray(array).data, digest)
+        digest = zlib.crc32(np.ascontiguousarray(array).ravel().data, digest)
     return digest

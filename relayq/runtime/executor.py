@@ -8,7 +8,11 @@ import numpy as np
 DEVICE_TYPES = {"cpu": 1, "cuda": 2}
 """DLPack's numbers, which both runtimes use."""
 
-POOLED_ALLOCATOR = 2
+
+def allocator(has_open_sizes: bool) -> int:
+    """The number of a VM's allocator. The pooled one would keep a block for each size that it has seen."""
+    naive, pooled = 1, 2
+    return naive if has_open_sizes else pooled
 
 
 class Port(NamedTuple):

@@ -12,6 +12,8 @@ from relayq.runtime.manifest import Manifest
 
 BAD_VALUE = "a NaN was to be rounded to 8 bits, an index was out of range, or an integer was divided by zero"
 """Why a kernel refuses to go on."""
+BAD_SIZE = "the sizes do not fit the module"
+"""How a module with open sizes starts its message when it refuses them."""
 
 
 def in_order(ports: Sequence[Port], arrays: Sequence[Any], named: Mapping[str, Any]) -> tuple[Any, ...]:
@@ -69,3 +71,44 @@ def bad_value_error(ports: Sequence[Port], arrays: Sequence[Any], manifest: Mani
                 )
     names = ", ".join(repr(port.name) for port in ports)
     return RelayqError(f"On these values of {names}, {BAD_VALUE}. Check them against the float model.")
+
+
+def bad_size_error(
+    ports: Sequence[Port], arrays: Sequence[Any], manifest: Manifest, reason: str
+) -> RelayqError:
+    """For a call that a module with open sizes refused. `reason` is the module's, or TVM's."""
+    shapes = {port.name: x.shape for port, x in zip(ports, arrays, strict=True)}
+    first: dict[str, tuple[str, int]] = {}
+    for name, described in manifest.open_inputs.items():
+        for size, extent in zip(described["sizes"], shapes[name], strict=True):
+            other, expected = first.setdefault(size, (name, extent))
+            if extent != expected:
+                return RelayqError(
+                    f"Input {other!r} has {size} = {expected}, but input {name!r} has {size} = {extent}. "
+                    "They must agree."
+                )
+    given = ", ".join(f"{name!r} is {shape}" for name, shape in shapes.items())
+    return RelayqError(f"The module refused these sizes: {reason.split(f'{BAD_SIZE}: ')[-1]}. Input {given}.")
+
+
+def shapes_for(
+    ports: Sequence[Port], manifest: Manifest, given: Mapping[str, Sequence[int]]
+) -> dict[str, tuple[int, ...]]:
+    names = [port.name for port in ports]
+    symbols = {
+        size for each in manifest.open_inputs.values() for size in each["sizes"] if not size.isdecimal()
+    }
+    values: dict[str, int] = {}
+    for name, shape in given.items():
+        if name not in names and (name not in symbols or len(shape) != 1):
+            known = ", ".join(map(repr, [*names, *sorted(symbols)]))
+            raise RelayqError(
+                f"A shape is given for {name!r}, but the module's inputs and sizes are {known}."
+            )
+        sizes = manifest.open_inputs.get(name, {}).get("sizes", ()) if name in names else [name]
+        values.update((size, n) for size, n in zip(sizes, shape, strict=False) if size in symbols)
+    typical = {
+        name: tuple(values.get(size, n) for size, n in zip(each["sizes"], each["typical"], strict=True))
+        for name, each in manifest.open_inputs.items()
+    }
+    return typical | {name: tuple(shape) for name, shape in given.items() if name in names}

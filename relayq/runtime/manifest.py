@@ -14,6 +14,11 @@ from relayq.errors import RelayqError
 from relayq.runtime.executor import Port
 
 SECTION = "relayq_manifests"  # Assemblers take any name that starts with ".rela" for relocations.
+STEP_HOOK = "relayq_step_hook"
+"""A pointer to a function.
+
+If it is set, a program calls it with the number of each step, and then with -1.
+"""
 _VERSION = 2
 
 # The extensions that LLVM may emit for a kernel: its name for each, and the name in /proc/cpuinfo.
@@ -44,6 +49,9 @@ class Manifest:
     [layer's order, symbol] for the layers that run inside a later layer's call. `preprocessing` has the
     settings that the calibration images were read with. A module for several CPUs has the flags of each
     in `generations`, the best first, and a kernel that only some of them run has their numbers, from 1.
+
+    `open_inputs` has, for each input with open sizes, the `sizes` as text and its `typical` shape. A kernel
+    that is `open` has its arguments at those shapes.
     """
 
     cpu_flags: list[str] = field(default_factory=list)
@@ -55,6 +63,7 @@ class Manifest:
     outputs: list[Any] | None = None
     preprocessing: dict[str, Any] | None = None
     generations: list[list[str]] = field(default_factory=list)
+    open_inputs: dict[str, Any] = field(default_factory=dict)
 
     def text(self) -> str:
         return json.dumps({"version": _VERSION, **asdict(self)}, separators=(",", ":"))
@@ -81,9 +90,15 @@ class Manifest:
         self.preprocessing = self.preprocessing or other.preprocessing
         self.device = self.device or other.device
         self.generations = self.generations or other.generations
+        self.open_inputs = self.open_inputs or other.open_inputs
         self.chained += other.chained
         self.kernels.update(other.kernels)
         self.calls = sorted(self.calls + other.calls, key=lambda call: call[0])
+
+    @property
+    def programs(self) -> set[int]:
+        """The regions that have open sizes."""
+        return {region for region, symbol, *_ in self.calls if self.kernels[symbol].get("open")}
 
     def calls_here(self) -> list[Any]:
         """Those of the generation that this CPU runs."""

@@ -1,11 +1,13 @@
 """`load`: an exported module as a function of NumPy arrays."""
 
 import importlib
+import math
 import os
 import sys
 import threading
 import weakref
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from time import perf_counter
@@ -41,9 +43,10 @@ class Model:
         self.inputs: tuple[Port, ...] = ports(manifest.inputs) or executor.inputs
         self.outputs, self.preprocessing = ports(manifest.outputs), manifest.preprocessing
         self.device = manifest.device
+        self._is_open = any(port.shape is None or None in port.shape for port in self.inputs)
         self.threads = thread_count(threads)
         self._executor, self._manifest, self._pool = executor, manifest, pool
-        self._choice = ThreadChoice(self.threads)
+        self._choices: dict[int, ThreadChoice] = defaultdict(partial(ThreadChoice, self.threads))
         self._turn = threading.Lock()
         with _turns_lock:
             _turns.add(self._turn)
@@ -65,6 +68,10 @@ class Model:
             with keeping_current_gpu():  # Freeing memory also makes GPU 0 current.
                 self.__dict__.clear()
 
+    def shapes(self, given: Mapping[str, Sequence[int]] = {}) -> dict[str, tuple[int, ...]]:
+        """A shape for each input with open sizes: typical, but for what is `given` by input or by symbol."""
+        return inputs.shapes_for(self.inputs, self._manifest, given)
+
     def repeat(self, times: int) -> Any:
         """Run so many more times on the inputs of the last call, with no copies in between. For timing."""
 
@@ -78,9 +85,11 @@ class Model:
     def time_kernels(self, rounds: int = 20) -> list[KernelTime]:
         """The best of `rounds` timings of each relayq kernel, in the order they run.
 
-        Ops that were left to TVM are not listed.
+        Ops that were left to TVM are not listed. Open sizes take their typical values.
         """
-        return self._in_turn(partial(time_kernels, self._executor, self._manifest, rounds))
+        return self._in_turn(
+            partial(time_kernels, self._executor, self._manifest, rounds, self._pool.symbols)
+        )
 
     def _in_turn(self, job: Callable[[], Any]) -> Any:
         with self._turn:
@@ -92,18 +101,21 @@ class Model:
 
     def _run(self, arrays: Sequence[Any], on_gpu: bool) -> Any:
         self._executor.set_inputs(arrays)
-        if self._choice.count != self.threads:
-            self._pool.use(self._choice.count)
+        # Calls of about one size, within a factor of two, share a choice of threads.
+        size, scale = math.frexp(sum(math.prod(x.shape) for x in arrays) or 1) if self._is_open else (1, 0)
+        choice = self._choices[scale]
+        if choice.count != self.threads:
+            self._pool.use(choice.count)
         start = perf_counter()
         try:
             self._executor.run()
         except (RuntimeError, ValueError, TypeError) as error:
             if inputs.BAD_VALUE in str(error):
                 raise inputs.bad_value_error(self.inputs, arrays, self._manifest) from None
-            if all(port.shape is not None for port in self.inputs):
-                raise
-            raise RelayqError(f"The module refused these inputs: {_reason(error)}") from error
-        self._choice.record(perf_counter() - start)
+            if self._is_open:
+                raise inputs.bad_size_error(self.inputs, arrays, self._manifest, _reason(error)) from None
+            raise
+        choice.record(perf_counter() - start, size)
         return self._executor.outputs(on_gpu)
 
 
@@ -132,7 +144,7 @@ def _open(path: Path, manifest: Manifest, threads: int | None) -> Model:
     # A CUDA library remembers the kernels of the load that first ran it, and they go when that load does.
     with system.fresh_name(path, private=manifest.device == "cuda") as link:
         try:
-            executor = runtime.open_library(link, manifest.device)
+            executor = runtime.open_library(link, manifest.device, bool(manifest.programs))
         except RuntimeError as error:
             reason = _reason(error).replace(str(link), str(path))
             raise RelayqError(f"TVM cannot load {path} on this machine: {reason}") from error
@@ -145,8 +157,9 @@ def _flat(results: Any) -> list[Any]:
 
 
 def _reason(error: Exception) -> str:
-    """TVM's messages end with the cause, after a backtrace."""
-    return str(error).strip().splitlines()[-1]
+    """TVM's messages end with the cause, after a backtrace. A refusal of sizes may come before one."""
+    lines = str(error).strip().splitlines()
+    return next((line for line in lines if inputs.BAD_SIZE in line), lines[-1])
 
 
 def _finish_calls() -> None:

@@ -14,7 +14,7 @@ from relayq.runtime import installed
 from relayq.runtime.cuda import loader
 from relayq.runtime.cuda.dlpack import GpuInput
 from relayq.runtime.cuda.replay import Replay
-from relayq.runtime.executor import DEVICE_TYPES, POOLED_ALLOCATOR, Executor, Port
+from relayq.runtime.executor import DEVICE_TYPES, Executor, Port, allocator
 
 ctypes.CDLL(installed.runtime_library(), ctypes.RTLD_GLOBAL)
 
@@ -31,13 +31,13 @@ _STATIC_BUILTIN = re.compile(
 
 
 class VirtualMachine:
-    def __init__(self, executable: Any, device: str) -> None:
+    def __init__(self, executable: Any, device: str, is_open: bool = False) -> None:
         self.executable = executable
         self.device = tvm_ffi.device(device)
         self.module = executable["vm_load_executable"]()
         # The CPU comes last even beside a GPU: shapes are computed there.
         kinds = dict.fromkeys((DEVICE_TYPES[device], DEVICE_TYPES["cpu"]))
-        self.module["vm_initialization"](*(item for kind in kinds for item in (kind, 0, POOLED_ALLOCATOR)))
+        self.module["vm_initialization"](*(item for kind in kinds for item in (kind, 0, allocator(is_open))))
         name_of, count = self.module["get_function_param_name"], self.module["get_function_arity"]("main")
         self.inputs = tuple(Port(str(name_of("main", index))) for index in range(count))
         self.buffers: list[Any] = [None] * count
@@ -127,11 +127,13 @@ def _read(value: Any, on_gpu: bool) -> Any:
     return tuple(_read(item, on_gpu) for item in value) if isinstance(value, Sequence) else value
 
 
-def open_library(path: Path, device: str) -> Executor:
+def open_library(path: Path, device: str, is_open: bool) -> Executor:
     if device == "cuda" and not tvm_ffi.get_global_func("runtime.RuntimeEnabled")("cuda"):
         loader.load_relax_runtime()
-    return start(tvm_ffi.load_module(str(path), keep_module_alive=False), device)
+    return start(tvm_ffi.load_module(str(path), keep_module_alive=False), device, is_open)
 
 
-def start(executable: Any, device: str) -> Executor:
-    return CudaVirtualMachine(executable, device) if device == "cuda" else VirtualMachine(executable, device)
+def start(executable: Any, device: str, is_open: bool = False) -> Executor:
+    """A CUDA graph is for one size, and recording it would slow the first call at each."""
+    is_replayed = device == "cuda" and not is_open
+    return (CudaVirtualMachine if is_replayed else VirtualMachine)(executable, device, is_open)

@@ -10,7 +10,7 @@ import numpy as np
 from relayq.runtime import relay_capi as capi
 from relayq.runtime.cuda import loader
 from relayq.runtime.cuda.replay import Replay
-from relayq.runtime.executor import DEVICE_TYPES, POOLED_ALLOCATOR, Executor, Port
+from relayq.runtime.executor import DEVICE_TYPES, Executor, Port, allocator
 
 
 class _RelayExecutor:
@@ -90,20 +90,36 @@ class CudaGraphExecutor(GraphExecutor):
 class VirtualMachine(_RelayExecutor):
     symbol_prefix = "vm_mod_fused_"
 
-    def __init__(self, executable: capi.Module, device: str) -> None:
+    def __init__(self, executable: capi.Module, device: str, is_open: bool) -> None:
         super().__init__(executable, device)
         name_of, count = executable["get_function_param_name"], executable["get_function_arity"]("main")
         self.inputs = tuple(Port(name_of("main", index)) for index in range(count))
-        self.module = executable["vm_load_executable"]()
-        self.module["init"](*self.device, POOLED_ALLOCATOR, DEVICE_TYPES["cpu"], 0, POOLED_ALLOCATOR)
-        self._invoke = self.module["invoke"].bind("main")
+        self._allocator = allocator(is_open)
+        self._start()
+
+    def _start(self) -> None:
+        self.module = self.kernels["vm_load_executable"]()
+        self.module["init"](*self.device, self._allocator, DEVICE_TYPES["cpu"], 0, self._allocator)
+        self._invoke, self._set_input = self.module["invoke"].bind("main"), self.module["set_input"]
+        self._buffers: list[capi.Tensor] = []
+        self._types: list[Any] | None = None
         self._result = None
 
     def set_inputs(self, arrays: Sequence[Any]) -> None:
-        self.module["set_input"]("main", *(capi.Tensor.holding(array, self.device) for array in arrays))
+        if self._types == (types := [(array.shape, array.dtype) for array in arrays]):
+            for buffer, array in zip(self._buffers, arrays, strict=True):
+                buffer.write(array)
+        else:
+            self._buffers, self._types = [capi.Tensor.holding(array, self.device) for array in arrays], types
+            self._set_input("main", *self._buffers)
 
     def run(self) -> None:
-        self._result = self._invoke()
+        self._result = None  # Its memory is free for this run.
+        try:
+            self._result = self._invoke()
+        except RuntimeError:
+            self._start()  # The VM would hold the tensors of the failed call for good.
+            raise
 
     def outputs(self, on_gpu: bool = False) -> Any:
         return _read(self._result, on_gpu)
@@ -116,15 +132,15 @@ def _read(value: Any, on_gpu: bool) -> Any:
     return tuple(_read(field(value, index), on_gpu) for index in range(size))
 
 
-def open_library(path: Path, device: str) -> Executor:
+def open_library(path: Path, device: str, is_open: bool) -> Executor:
     if device == "cuda" and not capi.function("runtime.RuntimeEnabled")("cuda"):
         loader.load_plugin()
-    return start(capi.function("runtime.ModuleLoadFromFile")(str(path), "so"), device)
+    return start(capi.function("runtime.ModuleLoadFromFile")(str(path), "so"), device, is_open)
 
 
-def start(module: capi.Module, device: str) -> Executor:
+def start(module: capi.Module, device: str, is_open: bool = False) -> Executor:
     if module.find("vm_load_executable"):
-        return VirtualMachine(module, device)
+        return VirtualMachine(module, device, is_open)
     if not module.find("get_graph_json"):
         return AotExecutor(module, device)
     return CudaGraphExecutor(module, device) if device == "cuda" else GraphExecutor(module, device)

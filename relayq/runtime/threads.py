@@ -45,7 +45,7 @@ class Pool:
 
     def __init__(self, module: Path) -> None:
         self._library = system.LoadedLibrary(module)
-        symbols = self._library.symbols
+        self.symbols = symbols = self._library.symbols
         self.use: Callable[[int], object] = lambda count: None
         if hasattr(symbols, "relayq_set_threads"):
             self.use = symbols.relayq_set_threads
@@ -77,11 +77,11 @@ class ThreadChoice:
         self.count = self._best = self._most = threads
         self._pace = 0.0
         self._between_trials = self._until_trial = 2
-        self._calls, self._seconds = 0, 0.0
+        self._calls, self._seconds = 0.0, 0.0
 
-    def record(self, seconds: float) -> None:
-        """Take in the time of a call that ran on `count` threads."""
-        self._calls += 1
+    def record(self, seconds: float, size: float = 1) -> None:
+        """Take in the time of a call that ran on `count` threads. Times are compared per unit of `size`."""
+        self._calls += size
         self._seconds += seconds
         if self._seconds < _STRETCH_SECONDS or self._most == 1:
             return

@@ -1,16 +1,20 @@
 """The time that each of a module's kernels takes."""
 
+import ctypes
+import itertools
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from relayq.runtime.executor import Executor
-from relayq.runtime.manifest import Manifest
+from relayq.errors import RelayqError
+from relayq.runtime.executor import Executor, Port
+from relayq.runtime.inputs import shapes_for
+from relayq.runtime.manifest import STEP_HOOK, Manifest, ports
 
 
 @dataclass(frozen=True)
@@ -30,7 +34,61 @@ class KernelTime:
     seconds: float
 
 
-def time_kernels(executor: Executor, manifest: Manifest, rounds: int) -> list[KernelTime]:
+def time_kernels(
+    executor: Executor, manifest: Manifest, rounds: int, symbols: ctypes.CDLL
+) -> list[KernelTime]:
+    """`symbols` are the module's."""
+    times = _time_alone(executor, manifest, rounds)
+    times |= _time_in_programs(executor, manifest, rounds, symbols) if manifest.programs else {}
+    return [
+        _row(call[2], call[3], manifest.kernels[call[1]], times[id(call)]) for call in manifest.calls_here()
+    ]
+
+
+def _time_in_programs(
+    executor: Executor, manifest: Manifest, rounds: int, symbols: ctypes.CDLL
+) -> dict[int, float]:
+    """From each step's start to the next, in whole calls at the typical sizes."""
+    if manifest.device != "cpu" or not manifest.open_inputs:
+        raise RelayqError(
+            "The kernels of this module cannot be timed one by one. Compile it for one shape to see them."
+        )
+    executor.set_inputs(
+        made_up_inputs(ports(manifest.inputs), shapes_for(ports(manifest.inputs), manifest, {}))
+    )
+    marks: list[tuple[int, float]] = []
+    hook = ctypes.CFUNCTYPE(None, ctypes.c_int)(lambda step: marks.append((step, time.perf_counter())))
+    pointer = ctypes.c_void_p.in_dll(symbols, STEP_HOOK)
+    pointer.value = ctypes.cast(hook, ctypes.c_void_p).value
+    try:
+        for _ in range(rounds):
+            executor.run()
+    finally:
+        pointer.value = None
+    spans = [end - start for (step, start), (_, end) in itertools.pairwise(marks) if step >= 0]
+    calls = [call for call in manifest.calls if call[0] in manifest.programs]
+    return dict(zip(map(id, calls), np.reshape(spans, (rounds, -1)).min(axis=0).tolist(), strict=True))
+
+
+def made_up_inputs(inputs: Sequence[Port], shapes: Mapping[str, Sequence[int]]) -> list[np.ndarray]:
+    """Noise for floats.
+
+    Integers may be indices, and zero is the one that is always valid. A mask is all ones.
+    """
+    generator, arrays = np.random.default_rng(0), []
+    for name, declared, dtype in inputs:
+        shape: Any = shapes.get(name, declared)
+        if shape is None or dtype is None or None in shape:
+            raise RelayqError(
+                f"The module does not fix the shape of {name!r}. Give one: --shape {name}=1,3,..."
+            )
+        is_float = np.dtype(dtype).kind == "f"
+        noise = generator.standard_normal(shape) * is_float
+        arrays.append(np.asarray(np.ones(shape) if "mask" in name.lower() else noise, dtype))
+    return arrays
+
+
+def _time_alone(executor: Executor, manifest: Manifest, rounds: int) -> dict[int, float]:
     """Kernels run in the network's order, each on weights of its own, so that caches behave as in a run."""
     activations: dict[Any, Any] = {}
 
@@ -43,7 +101,7 @@ def time_kernels(executor: Executor, manifest: Manifest, rounds: int) -> list[Ke
             tensors.append(activations[key])
         return executor.kernel(symbol, tensors)
 
-    listed = manifest.calls_here()
+    listed = [call for call in manifest.calls_here() if call[0] not in manifest.programs]
     calls = [bind(symbol) for _, symbol, *_ in listed]
     best = [math.inf] * len(calls)
     for _ in range(rounds):
@@ -52,10 +110,7 @@ def time_kernels(executor: Executor, manifest: Manifest, rounds: int) -> list[Ke
             with suppress(RuntimeError, ValueError):  # A kernel may refuse made-up values, once it has run.
                 call()
             best[index] = min(best[index], time.perf_counter() - start)
-    return [
-        _row(layer, order, manifest.kernels[symbol], seconds)
-        for (_, symbol, layer, order), seconds in zip(listed, best, strict=True)
-    ]
+    return dict(zip(map(id, listed), best, strict=True))
 
 
 def _row(layer: str, order: int | None, kernel: dict[str, Any], seconds: float) -> KernelTime:

@@ -10,6 +10,7 @@ from typing import Any
 from relayq import hosts, system
 from relayq.errors import RelayqError
 from relayq.graph import Graph
+from relayq.graph.sizes import typical
 from relayq.hosts import target as targets
 from relayq.tuning import jobs, log
 from relayq.tuning.devices import Devices
@@ -40,10 +41,10 @@ class CandidateTimer:
             return Path(jobs.export(self.folder, hosts.current().build(self.graph, self.target)))
 
     def time_networks(self, libraries: Sequence[Path], seconds: float) -> list[float] | None:
-        """None if the inputs' shapes are open, so that none can be made up."""
+        """None if the inputs' shapes are not known, so that none can be made up."""
         if not all(node.type for node in self.graph.inputs):
             return None
-        inputs = {node.name: node.tensor for node in self.graph.inputs}
+        inputs = {node.name: typical(node.tensor) for node in self.graph.inputs}
         return self._must_run(NetworkJob(libraries, seconds, inputs))
 
     def time_kernels(
@@ -92,8 +93,9 @@ class CandidateTimer:
 
     def _job(self, task: Task, points: Sequence[Point], seconds: float) -> Job:
         libraries = [library for point in points if (library := self._libraries[task, point])]
-        trial, layer = task.trial, task.trial.kernel.layer
-        return KernelJob(libraries, seconds, layer.inputs, trial.constants, layer.result, trial.calls)
+        trial, kernel = task.trial, task.trial.kernel
+        *inputs, result = map(kernel.roomy, (*kernel.layer.inputs, kernel.layer.result))
+        return KernelJob(libraries, seconds, inputs, trial.constants, result, trial.calls)
 
     def _one_by_one(self, task: Task, points: Sequence[Point], seconds: float) -> list[float]:
         """Find out which candidate ended a job. If the default fails too, the device is to blame."""

@@ -8,11 +8,12 @@ from typing import Any
 from relayq.errors import RelayqError
 from relayq.graph import Node
 from relayq.kernels import Kernel, tir
+from relayq.kernels.arena import size_in_bytes
 from relayq.kernels.kernel import Knobs
 from relayq.kernels.knobs import is_in_space, is_tunable
 from relayq.tuning import log
 from relayq.tuning.jobs import ENTRY
-from relayq.tuning.trial import Trial, size_in_bytes
+from relayq.tuning.trial import Trial
 
 Point = tuple[int, ...]
 """A value for each knob, in the order of the kernel's space."""

@@ -7,10 +7,10 @@ to the network's weights, bring that about.
 
 import math
 
-import numpy as np
-
 from relayq.graph import Node, TensorType
 from relayq.graph.layer import Layer
+from relayq.graph.sizes import typical
+from relayq.kernels.arena import size_in_bytes
 from relayq.kernels.kernel import Kernel
 from relayq.kernels.loop import Loop, Slot, Stage
 
@@ -21,13 +21,9 @@ _MOST_WORK = 2**30  # Weights that a few milliseconds of work do not push out co
 _MACS_PER_BYTE = 32  # what a core multiplies in the time that it moves a byte
 
 
-def size_in_bytes(tensor: TensorType) -> int:
-    return tensor.size * np.dtype(tensor.dtype).itemsize
-
-
 def work(kernel: Kernel) -> int:
     """A rough cost, in multiply-adds."""
-    moved = sum(map(size_in_bytes, (*kernel.layer.inputs, kernel.layer.result)))
+    moved = typical(sum(map(size_in_bytes, (*kernel.layer.inputs, kernel.layer.result))))
     return kernel.macs + _MACS_PER_BYTE * moved
 
 
@@ -38,7 +34,7 @@ class Trial:
         timed: Kernel = node.attrs["kernel"]
         operands = node.inputs[: len(timed.layer.inputs)]
         self.constants = [x.value if x.is_const else None for x in operands]
-        strides = tuple(math.ceil(x.size / _ALIGNMENT) * _ALIGNMENT * x.is_const for x in operands)
+        strides = tuple(math.ceil(x.size / _ALIGNMENT) * _ALIGNMENT if x.is_const else 0 for x in operands)
         own_bytes = sum(
             x.value.itemsize * stride for x, stride in zip(operands, strides, strict=True) if stride
         )

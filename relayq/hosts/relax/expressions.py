@@ -10,8 +10,9 @@ import tvm
 from tvm import relax
 
 from relayq.graph import Node, TensorType
-from relayq.graph.node import is_plain
+from relayq.graph.sizes import is_open
 from relayq.hosts.lifting import Type
+from relayq.hosts.relax.symbols import SizeReader
 from relayq.system import release
 
 PREFIX = "relax.relayq."
@@ -51,17 +52,15 @@ def is_tensor_constant(expression: Any) -> bool:
     return isinstance(expression, tvm.ir.GenericConst) and isinstance(expression.ty, relax.TensorType)
 
 
-def static_type(declared: Any) -> Type:
-    if isinstance(declared, relax.TupleType):
-        return tuple(map(static_type, declared.fields))
-    if not isinstance(declared, relax.TensorType) or not isinstance(declared.shape, relax.ShapeExpr):
-        return None
-    shape = tuple(n.value if isinstance(n, tvm.tirx.IntImm) else 0 for n in declared.shape.values)
-    dtype = str(declared.dtype)
-    return TensorType(shape, dtype) if all(shape) and is_plain(dtype) and declared.vdevice is None else None
+def fixed_type(declared: Any) -> Type:
+    """None if it has open sizes."""
+    return SizeReader().type(declared)
 
 
 def relax_type(tensor: TensorType) -> Any:
+    """Of one with open sizes, only the rank: a type rule cannot know the function's variables."""
+    if is_open(tensor.shape):
+        return relax.TensorType(ndim=len(tensor.shape), dtype=tensor.dtype)
     return relax.TensorType(tensor.shape, tensor.dtype)
 
 

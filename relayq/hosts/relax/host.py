@@ -36,7 +36,7 @@ def type_of(expression: Any) -> TensorType | None:
         return None
     builder = relax.BlockBuilder()
     with builder.testing_scope([]):
-        declared = expressions.static_type(builder.normalize(expression).ty)
+        declared = expressions.fixed_type(builder.normalize(expression).ty)
     return declared if isinstance(declared, TensorType) else None
 
 

@@ -7,30 +7,41 @@ import tvm
 from tvm import relax
 
 from relayq.errors import RelayqError
-from relayq.graph import Graph, Node
+from relayq.graph import Graph, Node, TensorType
 from relayq.graph import build as b
+from relayq.graph.conditions import require_equal
+from relayq.graph.sizes import is_open, symbols_in
 from relayq.hosts import encoding, lifting
 from relayq.hosts.lifting import Call, HostCall, Value
 from relayq.hosts.relax import expressions, opaque, tir_calls
-from relayq.hosts.relax.expressions import static_type
+from relayq.hosts.relax.symbols import SizeReader
 from relayq.hosts.rules import RULES
 from relayq.passes.partition import STAGES
 
 
 def lift(mod: Any, params: Any = None) -> Graph:
     mod = _as_module(mod)
-    main = mod["main"]
-    params = _by_name(main, params)
-    lifter = _RelaxLifter(mod)
-    inputs = []
+    params = _by_name(mod["main"], params)
+    return lifting.lifted(lambda: _read(mod, params))
+
+
+def _read(mod: Any, params: Mapping[str, Any]) -> Graph:
+    main, lifter, inputs = mod["main"], _RelaxLifter(mod), []
     for variable in main.params:
-        value = lifting.parameter(str(variable.name), static_type(variable.ty), params, variable)
+        if str(variable.name) not in params:
+            lifter.sizes.define(variable.ty, is_input=True)
+    for variable in main.params:
+        value = lifting.parameter(str(variable.name), lifter.sizes.type(variable.ty), params, variable)
         lifter.values[variable] = value
         inputs += [] if value.is_const else [value]
+        if value.is_open:
+            lifter.shapes_defined_by[value] = variable.ty
     for block in main.body.blocks:
         for binding in block.bindings:
             lifter.bind(binding)
-    return lifting.finish(inputs, lifter.value_of(main.body.body), mod, opaque.compile_opaque)
+    return lifting.finish(
+        inputs, lifter.value_of(main.body.body), mod, opaque.compile_opaque, lifter.sizes.variables
+    )
 
 
 def _as_module(mod: Any) -> Any:
@@ -73,13 +84,16 @@ class _RelaxLifter:
     def __init__(self, mod: Any) -> None:
         self.module = mod
         self.values: dict[Any, Value] = {}
-        self.shapes_defined_by: list[Node] = []
+        self.sizes = SizeReader(symbols_in(encoding.stored_input_types(mod)), mod["main"].attrs)
+        self.shapes_defined_by: dict[Node, Any] = {}
 
     def bind(self, binding: Any) -> None:
         variable, expression = binding.var, binding.value
         if isinstance(binding, relax.MatchCast) and not self.is_trivial_cast(binding):
+            self.sizes.define(variable.ty, is_input=False)
             value = self.opaque(binding, variable)
-            self.shapes_defined_by = [next(lifting.flatten(value))]
+            first = next(lifting.flatten(value))
+            self.shapes_defined_by[first] = opaque.declared_type(first)
         elif isinstance(expression, relax.Call):
             value = self.call(expression, variable)
         elif isinstance(expression, relax.Var | relax.Tuple) or expressions.is_tensor_constant(expression):
@@ -92,30 +106,38 @@ class _RelaxLifter:
             value = self.opaque(expression, variable)
         self.values[variable] = value
 
-    @staticmethod
-    def is_trivial_cast(binding: Any) -> bool:
-        declared = static_type(binding.var.ty)
-        return None not in lifting.flatten(declared) and declared == static_type(binding.value.ty)
+    def is_trivial_cast(self, binding: Any) -> bool:
+        """relayq writes one after each of its own open results."""
+        declared, known = self.sizes.type(binding.var.ty), self.values.get(binding.value)
+        actual = known.type if isinstance(known, Node) else self.sizes.type(binding.value.ty)
+        if (
+            isinstance(declared, TensorType)
+            and isinstance(known, Node)
+            and known.is_open
+            and known.op != "opaque"
+        ):
+            return len(declared.shape) == known.rank and all(map(require_equal, declared.shape, known.shape))
+        return None not in lifting.flatten(declared) and declared == actual
 
     def value_of(self, expression: Any) -> Value:
         if isinstance(expression, relax.Tuple):
             return tuple(map(self.value_of, expression.fields))
         if expression not in self.values:
-            if expressions.is_tensor_constant(expression) and static_type(expression.ty):
+            if expressions.is_tensor_constant(expression) and self.sizes.type(expression.ty):
                 self.values[expression] = b.const(lifting.constant_array(expression.value))
             else:
                 self.values[expression] = self.opaque(expression, relax.Var("literal", expression.ty))
         return self.values[expression]
 
     def argument(self, expression: Any) -> Value:
-        """What a rule sees. Literal numbers and shapes are plain Python, and None if they are symbolic."""
+        """What a rule sees. Literal numbers and shapes are plain Python, and None if they cannot be read."""
         if isinstance(expression, relax.Tuple):
             return tuple(map(self.argument, expression.fields))
         if isinstance(expression, relax.ShapeExpr):
             return tuple(map(self.argument, expression.values))
         if expression in self.values or expressions.is_tensor_constant(expression):
             return self.value_of(expression)
-        return expression.value if isinstance(expression, tvm.tirx.IntImm | tvm.tirx.FloatImm) else None
+        return expression.value if isinstance(expression, tvm.tirx.FloatImm) else self.sizes.size(expression)
 
     def call(self, expression: Any, variable: Any) -> Value:
         stock = tir_calls.as_stock_call(expression, self.module)
@@ -128,7 +150,7 @@ class _RelaxLifter:
         is_generated = str(variable.name).rstrip("0123456789") in ("lv", "gv", name.rpartition(".")[2])
         label = "" if is_generated else str(variable.name)
         call = Call(
-            name.removeprefix("relax."), operands, static_type(variable.ty), label, stock.attrs, _python
+            name.removeprefix("relax."), operands, self.sizes.type(variable.ty), label, stock.attrs, _python
         )
         value = lifting.apply_rule(RULES.get(call.op), call)
         return self.opaque(expression, variable, call) if value is None else value
@@ -145,10 +167,11 @@ class _RelaxLifter:
 
         read = [each for each in relax.analysis.free_vars(body) if each in self.values]
         body = opaque.substitute(body, {each: stand_in(self.values[each], each.ty) for each in read})
-        result = static_type(variable.ty)
-        if None in lifting.flatten(result) or not all(node.type for node in variables):
-            for node in self.shapes_defined_by:  # It may use a symbolic size that no operand brings with it.
-                stand_in(node, opaque.declared_type(node))
+        result = self.sizes.type(variable.ty)
+        types = [*lifting.flatten(result), *(node.type for node in variables)]
+        if not all(each and not is_open(each.shape) for each in types):
+            for node, declared in self.shapes_defined_by.items():  # It may use a size that no operand has.
+                stand_in(node, declared)
         if isinstance(expression, relax.MatchCast):
             body = relax.MatchCast(relax.Var("cast", variable.ty), body, variable.ty)
         host_call = HostCall(body, tuple(variables.values()), self.module, plain=call is not None)

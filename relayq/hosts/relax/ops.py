@@ -5,6 +5,7 @@ calls dead; not every pipeline removes dead code, so at the very end they lower 
 """
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import tvm
@@ -13,11 +14,15 @@ from tvm import relax, te
 from relayq.errors import RelayqError
 from relayq.graph import Graph, Node, TensorType
 from relayq.graph import build as b
+from relayq.graph.conditions import CONDITIONS
+from relayq.graph.sizes import bind
 from relayq.hosts import encoding, lowering
 from relayq.hosts import target as targets
 from relayq.hosts.relax import database, expressions, leftovers
-from relayq.hosts.relax.expressions import PREFIX, relax_type, static_type
+from relayq.hosts.relax.expressions import PREFIX, fixed_type, relax_type
 from relayq.hosts.relax.lower import StockMaker
+from relayq.hosts.relax.program import program_call
+from relayq.hosts.relax.symbols import SizeReader, SizeWriter
 from relayq.hosts.stock_ops import for_stock_ops
 from relayq.kernels import Kernel, tir
 from relayq.kernels.knobs import emit_with
@@ -30,6 +35,7 @@ def register() -> None:
     for op in encoding.FLOAT_MARKERS:
         _register(op, FLegalize=lambda builder, call: call if _is_primitive(call) else call.args[0])
     _register("plan", FInferType=_marker_type, FLegalize=_plan_region, FLowerBuiltin=_refuse_unplanned)
+    _register("plan", RequiresArgumentShapes=False, FDataDependent=True)  # Or open regions are passed over.
 
 
 def _register(op: str, **attributes: Any) -> None:
@@ -58,16 +64,23 @@ def _plan_region(builder: Any, marker: Any) -> Any:
         return marker
     attributes = expressions.attributes(marker)
     encoding.check_version(attributes["version"])
-    region, values = _read_region(builder, list(marker.args))
+    results, sizing = lowering.Sizing.split(list(marker.args), attributes)
+    region, values = _read_region(builder, results, sizing)
     if not targets.has_kernels(target):
         operands = [values[node] for node in region.inputs]
-        return relax.Tuple(lowering.write_regions(for_stock_ops(region), operands, StockMaker(builder)))
+        maker = StockMaker(builder, SizeWriter(_variables(sizing)))
+        return relax.Tuple(
+            [*lowering.write_regions(for_stock_ops(region), operands, maker), *sizing.expressions]
+        )
     planned, manifest = lowering.plan_region(region, int(attributes["region"]), target)
     functions: dict[Kernel, Any] = {}
-    for node in planned.nodes:
+    is_program = lowering.is_program(planned)
+    if is_program:
+        values |= program_call(builder, planned, values, SizeWriter(_variables(sizing)), target)
+    for node in planned.outputs if is_program else planned.nodes:
         if node.is_const:
             values[node] = expressions.constant(node)
-        elif node.op == "kernel":
+        elif node.op == "kernel" and not is_program:
             kernel = node.attrs["kernel"]
             if kernel not in functions:
                 functions[kernel] = builder.add_func(
@@ -78,12 +91,17 @@ def _plan_region(builder: Any, marker: Any) -> Any:
     if "last" in attributes:
         _finish_module(builder, manifest, target)
     _record(builder, manifest)
-    return relax.Tuple([values[node] for node in planned.outputs])
+    return relax.Tuple([*(values[node] for node in planned.outputs), *sizing.expressions])
+
+
+def _variables(sizing: lowering.Sizing) -> dict[str, Any]:
+    given = bind((each.shape for each in sizing.types), (list(x.ty.shape.values) for x in sizing.expressions))
+    return {symbol.name: variable for symbol, variable in given.items()}
 
 
 def kernel_function(kernel: Kernel, target: Any) -> Any:
     inputs = kernel.placeholders()
-    result = emit_with(kernel, inputs, lambda each: database.tuned_knobs(each, target))
+    result = emit_with(kernel, partial(database.tuned_knobs, target=target), partial(kernel.emit, inputs))
     return leftovers.finished(te.create_prim_func([*inputs, result]).without_attr("global_symbol"))
 
 
@@ -94,7 +112,10 @@ def _finish_module(builder: Any, manifest: Manifest, target: Any) -> None:
         for name, function in leftovers.scheduled_functions(mod).items():
             builder.update_func(name, function)
     if "main" in mod:
-        types = {str(variable.name): static_type(variable.ty) for variable in mod["main"].params}
+        reader = SizeReader()
+        for variable in mod["main"].params:
+            reader.define(variable.ty, is_input=True)
+        types = {str(variable.name): reader.type(variable.ty) for variable in mod["main"].params}
         manifest.inputs = [lowering.port(name, declared) for name, declared in types.items()]
 
 
@@ -106,10 +127,16 @@ def _record(builder: Any, manifest: Manifest) -> None:
     builder.add_func(leftovers.finished(function), name)
 
 
-def _read_region(builder: Any, results: Sequence[Any]) -> tuple[Graph, dict[Node, Any]]:
+def _read_region(
+    builder: Any, results: Sequence[Any], sizing: lowering.Sizing
+) -> tuple[Graph, dict[Node, Any]]:
     """relayq's calls upstream of a marker, and the expression for each input that they read."""
-    nodes: dict[Any, Node] = {}
-    inputs: dict[Node, Any] = {}
+    inputs = {
+        Node("input", (), x, {}, f"input{i}"): each
+        for i, (x, each) in enumerate(zip(sizing.types, sizing.expressions, strict=True))
+    }
+    nodes = {expression: node for node, expression in inputs.items()}
+    declared_types: dict[Any, TensorType] = {}
     stack = list(reversed(results))
     while stack:
         expression = stack[-1]
@@ -120,11 +147,19 @@ def _read_region(builder: Any, results: Sequence[Any]) -> tuple[Graph, dict[Node
         operands = (
             [value] if isinstance(value, relax.Var) else list(value.args) if _is_primitive(value) else []
         )
+        if _is_primitive(value):
+            declared_types |= zip(
+                operands,
+                encoding.parse_signature(expressions.attributes(value)["signature"])[0],
+                strict=False,
+            )
+        elif operands and expression in declared_types:
+            declared_types[value] = declared_types[expression]
         if unread := [operand for operand in operands if operand not in nodes]:
             stack.extend(reversed(unread))
         elif isinstance(value, relax.Var):
             nodes[expression] = nodes[value]
-        elif operands:
+        elif _is_primitive(value):
             sources = [nodes[operand] for operand in operands]
             nodes[expression] = encoding.read_node(
                 expressions.own_op(value), sources, expressions.attributes(value)
@@ -132,11 +167,13 @@ def _read_region(builder: Any, results: Sequence[Any]) -> tuple[Graph, dict[Node
         elif expressions.is_tensor_constant(value):
             nodes[expression] = b.const(value.value.numpy())
         else:
-            declared = static_type(expression.ty)
+            declared = fixed_type(expression.ty) or declared_types.get(expression)
             tensor = declared if isinstance(declared, TensorType) else None
             nodes[expression] = Node("input", (), tensor, {}, f"input{len(inputs)}")
             inputs[nodes[expression]] = expression
-    return Graph(tuple(inputs), tuple(nodes[result] for result in results)), inputs
+    return Graph(
+        tuple(inputs), tuple(nodes[result] for result in results), {CONDITIONS: sizing.conditions}
+    ), inputs
 
 
 def _is_primitive(expression: Any) -> bool:

@@ -7,6 +7,7 @@ import numpy as np
 from relayq.graph import LayerInfo, Node, compose, rearrange
 from relayq.graph import build as b
 from relayq.graph.rules import Declined
+from relayq.graph.sizes import most
 from relayq.hosts.lifting import Call
 from relayq.hosts.rules import movement, rule
 from relayq.hosts.rules.arithmetic import rule_of_operands
@@ -64,8 +65,12 @@ def attention(call: Call) -> Node:
         scores = b.add(scores, call.args[3])
     if call["causal_mask"]:
         rows, columns = scores.shape[-2:]
-        visible = np.tri(rows, columns, 0 if call["causal_mask"] == "TopLeft" else abs(rows - columns))
-        scores = b.add(scores, np.where(visible, 0, -np.inf))
+        ahead = 0 if call["causal_mask"] == "TopLeft" else most(rows - columns, columns - rows)
+        last_seen = b.reshape(b.arange(ahead, (rows,), "float32"), (rows, 1))
+        scores = b.add(
+            scores,
+            b.elementwise("select", b.sub(b.arange(0, (columns,), "float32"), last_seen), -np.inf, 0.0),
+        )
     return compose.move_axis(product(compose.softmax(scores), values), 1, 2)
 
 

@@ -23,7 +23,7 @@ def as_stock_call(call: Any, mod: Any) -> Any:
     function, operands = mod[call.args[0]], list(call.args[1].fields)
     store = _only_store(function)
     guess = None if store is None else _GUESSES.get(str(store.buffer.name))
-    if guess is None or not all(expressions.static_type(operand.ty) for operand in operands):
+    if guess is None or not all(expressions.fixed_type(operand.ty) for operand in operands):
         return call
     tensors = [te.placeholder(operand.ty.shape.values, str(operand.ty.dtype)) for operand in operands]
     try:

@@ -6,6 +6,8 @@ from typing import Any
 import tvm
 from tvm import relay
 
+from relayq.graph.sizes import is_open
+
 PREFIX = "relayq."
 
 
@@ -54,3 +56,7 @@ def post_order(
             children = list(operands(expression))
             stack.append((expression, [identity(child) for child in children]))
             stack.extend((child, None) for child in reversed(children))
+
+
+def relay_shape(shape: Sequence[int]) -> list[Any]:
+    return [relay.Any() if is_open(n) else n for n in shape]

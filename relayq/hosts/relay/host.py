@@ -11,7 +11,7 @@ from relayq.graph import Graph, TensorType
 from relayq.hosts import cpu_check
 from relayq.hosts import target as targets
 from relayq.hosts.relay import cuda, expressions, opaque, ops, repairs, rules
-from relayq.hosts.relay.lift import lift, static_type
+from relayq.hosts.relay.lift import graph_type, lift
 from relayq.hosts.relay.lower import inline, lower, lower_stages
 from relayq.hosts.relay.opaque import compile_opaque
 
@@ -39,8 +39,8 @@ def float_marker(op: str, expression: Any) -> Any:
 def type_of(expression: Any) -> TensorType | None:
     if not isinstance(expression, relay.Expr):
         return None
-    declared = static_type(relay.transform.InferType()(tvm.IRModule.from_expr(expression))["main"].ret_type)
-    return declared if isinstance(declared, TensorType) else None
+    declared = graph_type(relay.transform.InferType()(tvm.IRModule.from_expr(expression))["main"].ret_type)
+    return declared if isinstance(declared, TensorType) and None not in declared.shape else None
 
 
 def lift_onnx(model: Any) -> Graph:
@@ -67,4 +67,4 @@ def _is_static(graph: Graph) -> bool:
 
     calls = [node.attrs["call"] for node in graph.nodes if node.op == "opaque"]
     typed = all(node.type or is_tuple(node) for node in (*graph.inputs, *graph.nodes))
-    return typed and all(call.plain for call in calls)
+    return typed and not graph.is_open and all(call.plain for call in calls)

@@ -1,5 +1,6 @@
 """Relay to graph."""
 
+import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -34,10 +35,16 @@ def lift(mod: Any, params: Any = None) -> Graph:
         if any(is_needed(expression) for expression, _ in order):
             mod = _typed(prepare(mod), {})
             order = _walk(mod)
-    lifter = _RelayLifter(mod, order)
+    return lifting.lifted(lambda: _read(mod, order, params))
+
+
+def _read(mod: Any, order: Sequence[tuple[Any, list[int]]], params: Mapping[str, Any]) -> Graph:
+    lifter, stored = _RelayLifter(mod, order), encoding.stored_input_types(mod)
     inputs = []
     for variable in mod["main"].params:
-        value = lifting.parameter(variable.name_hint, static_type(variable.checked_type), params, variable)
+        name = variable.name_hint
+        declared = lifting.input_type(name, graph_type(variable.checked_type), stored.get(name))
+        value = lifting.parameter(name, declared, params, variable)
         lifter.values[identity(variable)] = value
         inputs += [] if value.is_const else [value]
     return lifting.finish(inputs, lifter.run(), mod, opaque.compile_opaque)
@@ -138,6 +145,7 @@ class _RelayLifter:
     def __init__(self, mod: Any, order: Sequence[tuple[Any, list[int]]]) -> None:
         self.module = mod
         self.order = order
+        self.size_names = (f"size{i}" for i in itertools.count())
         self.values: dict[int, Value] = {}
         self.bound = {
             identity(expression.var): identity(expression.value)
@@ -163,7 +171,7 @@ class _RelayLifter:
             return operands[1]
         if op := expressions.own_op(expression):
             return encoding.read_value(op, operands[0], expressions.attributes(expression.attrs))
-        result = static_type(expression.checked_type)
+        result = graph_type(expression.checked_type)
         if isinstance(expression, relay.Constant) and result:
             return b.const(lifting.constant_array(expression.data))
         call = None
@@ -173,9 +181,8 @@ class _RelayLifter:
             )
             if (value := lifting.apply_rule(RULES.get(call.op), call)) is not None:
                 return value
-        return lifting.opaque(
-            self.host_call(expression, operands), list(lifting.flatten(operands)), result, call
-        )
+        host_call, result = self.host_call(expression, operands), lifting.named_sizes(result, self.size_names)
+        return lifting.opaque(host_call, list(lifting.flatten(operands)), result, call)
 
     def host_call(self, expression: Any, operands: tuple[Value, ...]) -> HostCall:
         """The expression with a fresh variable in place of each node that it reads."""
@@ -205,13 +212,13 @@ class _RelayLifter:
         return HostCall(opaque.substitute(expression, captured), tuple(variables), self.module, plain)
 
 
-def static_type(declared: Any) -> Type:
+def graph_type(declared: Any) -> Type:
     if isinstance(declared, relay.TupleType):
-        return tuple(map(static_type, declared.fields))
+        return tuple(map(graph_type, declared.fields))
     if not isinstance(declared, relay.TensorType) or not is_plain(declared.dtype):
         return None
-    shape = tuple(n.value if isinstance(n, tvm.tir.IntImm) else 0 for n in declared.shape)
-    return TensorType(shape, str(declared.dtype)) if all(shape) else None
+    shape = tuple(n.value if isinstance(n, tvm.tir.IntImm) else lifting.UNKNOWN for n in declared.shape)
+    return None if 0 in shape else TensorType(shape, str(declared.dtype))
 
 
 def _name(expression: Any) -> str:

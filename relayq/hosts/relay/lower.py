@@ -24,10 +24,16 @@ class _RelayMaker:
             return relay.TupleGetItem(operands[0], node.attrs["index"])
         return expressions.own_call(node.op, operands, **encoding.call_attributes(node))
 
-    def end_region(self, results: Sequence[Any], number: int, last: bool) -> Sequence[Any]:
+    def end_region(
+        self, results: Sequence[Any], number: int, last: bool, sizing: lowering.Sizing
+    ) -> Sequence[Any]:
         """Legalization can only turn a call into a call, so each result is picked by a call of its own."""
         marker = expressions.own_call(
-            "plan", results, version=str(encoding.FORMAT_VERSION), region=str(number)
+            "plan",
+            [*results, *sizing.expressions],
+            version=str(encoding.FORMAT_VERSION),
+            region=str(number),
+            **sizing.attributes(),
         )
         return [expressions.call("result", [marker], index=str(index)) for index in range(len(results))]
 
@@ -39,7 +45,9 @@ class StockMaker(_RelayMaker):
         is_primitive = node.op in encoding.PRIMITIVES
         return stock_call(node, operands) if is_primitive else super().write(node, operands)
 
-    def end_region(self, results: Sequence[Any], number: int, last: bool) -> Sequence[Any]:
+    def end_region(
+        self, results: Sequence[Any], number: int, last: bool, sizing: lowering.Sizing
+    ) -> Sequence[Any]:
         return results
 
 
@@ -82,7 +90,9 @@ def lower_stages(whole: Graph, stages: Mapping[str, Graph]) -> Any:
 
 def _variables(graph: Graph) -> list[Any]:
     return [
-        relay.var(node.name, shape=node.shape, dtype=node.dtype) if node.type else node.attrs["variable"]
+        relay.var(node.name, shape=expressions.relay_shape(node.shape), dtype=node.dtype)
+        if node.type
+        else node.attrs["variable"]
         for node in graph.inputs
     ]
 

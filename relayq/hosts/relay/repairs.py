@@ -6,18 +6,38 @@ from typing import Any
 
 import numpy as np
 import tvm
-from tvm import tir
+from tvm import relay, tir
+from tvm.relay.op._tensor import elemwise_shape_func
 
 from relayq.hosts.relay import onnx_mapping
 from relayq.kernels.tir import LLVM_VERSION, allocated, buffer
 
 _BUILDER = "target.build.llvm"
 _VNNI = "llvm.x86.avx512.vpdpbusd.512"
+# Without one, an op cannot take an open size.
+_LACKING_SHAPE_FUNCTIONS = (
+    "sin",
+    "cos",
+    "tan",
+    "asin",
+    "acos",
+    "atan",
+    "sinh",
+    "cosh",
+    "asinh",
+    "acosh",
+    "atanh",
+    "cumsum",
+    "bitwise_not",
+)
 
 
 def register() -> None:
     sys.modules.setdefault("onnx.mapping", onnx_mapping)
     vars(np).setdefault("math", math)  # Stock `relay.quantize` uses this alias, which NumPy 2 dropped.
+    for name in _LACKING_SHAPE_FUNCTIONS:
+        if not relay.op.get(name).get_attr("FShapeFunc"):
+            relay.op.op.register_shape_func(name, False, elemwise_shape_func)
     if LLVM_VERSION >= 22:
         build = tvm.get_global_func(_BUILDER)
         tvm.register_func(_BUILDER, lambda mod, target: build(_for_llvm_22(mod), target), override=True)

@@ -3,6 +3,7 @@
 from relayq.graph import Node, compose, rearrange
 from relayq.graph import build as b
 from relayq.graph.rules import Declined
+from relayq.graph.sizes import is_open
 from relayq.hosts.lifting import Call
 from relayq.hosts.rules import movement, rule
 from relayq.hosts.rules.movement import moves
@@ -45,7 +46,8 @@ def l2_normalize(call: Call) -> Node:
 @moves("strided_slice")
 def strided_slice(call: Call) -> Node:
     steps = (call["strides"] or ()) if call["slice_mode"] == "end" else ()
-    return movement.sliced(call, call["axes"] or range(call.args[0].rank), call["begin"], steps)
+    ends = call["end"] if call["slice_mode"] == "end" else ()
+    return movement.sliced(call, call["axes"] or range(call.args[0].rank), call["begin"], steps, ends)
 
 
 @moves("slice_like")
@@ -79,7 +81,11 @@ def resize(call: Call) -> Node:
     rounding = movement.rounding_of(call, coordinates)
     if call.op == "image.resize2d" and coordinates == "asymmetric" and rounding != "floor":
         # Along an axis that grows by a whole factor, TVM repeats each pixel however it was asked to round.
-        whole = {m % n == 0 for n, m in zip(call.args[0].shape, call.shape, strict=True) if m != n}
+        whole = {
+            m % n == 0 for n, m in zip(call.args[0].shape, call.extents, strict=True) if m not in (n, None)
+        }
+        if any(is_open(n) and m is not None for n, m in zip(call.args[0].shape, call.extents, strict=True)):
+            raise Declined
         if len(whole) > 1:
             raise Declined
         rounding = "floor" if True in whole else rounding

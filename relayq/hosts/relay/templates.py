@@ -54,14 +54,15 @@ def _register(name: str) -> str:
     return name
 
 
+def tuned_knobs(kernel: Kernel, target: Any) -> dict[str, Any] | None:
+    """Those of the kernel's best record in the current dispatch context."""
+    config = autotvm.DispatchContext.current.query(target, workload(kernel))
+    return None if config.is_fallback else knobs_of(config)
+
+
 def emit_tuned(kernel: Kernel, inputs: Sequence[Any], target: Any, threaded: bool = True) -> Any:
-    """The kernel with the knobs of its best record in the current dispatch context, or else its defaults."""
-
-    def tuned_knobs(each: Kernel) -> dict[str, Any] | None:
-        config = autotvm.DispatchContext.current.query(target, workload(each))
-        return None if config.is_fallback else knobs_of(config)
-
-    return emit_with(kernel, inputs, tuned_knobs, threaded)
+    look_up = functools.partial(tuned_knobs, target=target)
+    return emit_with(kernel, look_up, lambda knobs: kernel.emit(inputs, knobs, threaded))
 
 
 def report_task(node: Node) -> None:

@@ -104,7 +104,14 @@ def reduced_axes(call: Call) -> list[int]:
 @rule("sum", "max", "min", "mean")
 def reduce(call: Call) -> Node:
     x, axes = call.args[0], reduced_axes(call)
-    return b.reshape(compose.mean(x, axes) if call.op == "mean" else b.reduce(call.op, x, axes), call.shape)
+    return _kept_or_dropped(
+        call, compose.mean(x, axes) if call.op == "mean" else b.reduce(call.op, x, axes), axes
+    )
+
+
+def _kept_or_dropped(call: Call, y: Node, axes: Sequence[int]) -> Node:
+    kept = [n for axis, n in enumerate(y.shape) if call["keepdims"] or axis not in axes]
+    return b.reshape(y, kept or call.shape)
 
 
 @rule("variance")
@@ -113,7 +120,7 @@ def variance(call: Call) -> Node:
     x, axes = call.args[0], reduced_axes(call)
     deviation = b.sub(x, call.args[1] if len(call.args) > 1 else compose.mean(x, axes))
     squares = b.reduce("sum", b.mul(deviation, deviation), axes)
-    return b.reshape(b.div(squares, x.size / squares.size - bool(call.get("unbiased"))), call.shape)
+    return _kept_or_dropped(call, b.div(squares, x.size // squares.size - bool(call.get("unbiased"))), axes)
 
 
 def _scale_and_shift(call: Call) -> tuple[Node, Node]:

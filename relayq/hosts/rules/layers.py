@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from relayq.graph import Node, Window, compose
 from relayq.graph import build as b
 from relayq.graph.rules import Declined
+from relayq.graph.sizes import is_open
 from relayq.hosts.lifting import FLOAT_TYPES, Call
 from relayq.hosts.rules.table import channels_last, relayout, rule, spatial_axes, spatially
 
@@ -64,7 +65,9 @@ def adaptive_pool(call: Call) -> Node:
     kind, layout = "max" if "max" in call.op else "mean", call["layout"]
 
     def summarize(x: Node) -> Node:
-        sizes = [call.shape[(call["out_layout"] or layout).index(axis)] for axis in spatial_axes(layout)]
+        sizes = [call.extents[(call["out_layout"] or layout).index(axis)] for axis in spatial_axes(layout)]
+        if None in sizes or (max(sizes) > 1 and is_open(x.shape[1:-1])):
+            raise Declined
         if max(sizes) > 1:
             return compose.adaptive_pool(kind, x, sizes)
         axes = range(1, x.rank - 1)

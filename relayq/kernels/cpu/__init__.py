@@ -1,6 +1,7 @@
 """Vector kernels for CPUs. Tensors are channel-last, and bordered by the padding that their readers need."""
 
 from relayq.graph.node import Graph
+from relayq.kernels.arange import Arange
 from relayq.kernels.cpu.borders import add_borders
 from relayq.kernels.cpu.chains import chain_kernels, turns_as_tiles
 from relayq.kernels.cpu.channelwise import Channelwise
@@ -15,8 +16,9 @@ from relayq.kernels.cpu.winograd import Winograd
 from relayq.kernels.planner import assign_generators
 from relayq.kernels.scatter import Scatter
 
-__all__ = ["CANDIDATES", "SCATTER", "Cpu", "arrange", "finish", "machine_for", "turns_as_tiles"]
+__all__ = ["ARANGE", "CANDIDATES", "SCATTER", "Cpu", "arrange", "finish", "machine_for", "turns_as_tiles"]
 
+ARANGE = Arange("cpu.arange", 4096, TaskTiles)
 SCATTER = Scatter("cpu.scatter", 256, TaskTiles)
 
 CANDIDATES = (

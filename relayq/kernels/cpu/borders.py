@@ -1,11 +1,11 @@
 """Give each padded conv and pool an input that is already padded: its producer writes the border."""
 
 from dataclasses import replace
-
-import numpy as np
+from functools import reduce
 
 from relayq.graph.layer import Border, Layer, Operand, arguments_of, with_arguments
 from relayq.graph.node import Graph, Node, Shape, TensorType, Window
+from relayq.graph.sizes import always_at_most, coordinates, most
 from relayq.graph.view import View
 from relayq.passes.commute import same_value
 from relayq.passes.fuse import copy_of
@@ -16,6 +16,11 @@ Padding = tuple[tuple[int, int], ...]
 def _padding(node: Node) -> Padding:
     core = node.attrs["layer"].core if node.op == "layer" else None
     return core.window.padding if core and core.window.padded else ()
+
+
+def _widest(readers: list[Node]) -> Padding:
+    by_axis = (zip(*sides, strict=True) for sides in zip(*map(_padding, readers), strict=True))
+    return tuple((reduce(most, before), reduce(most, after)) for before, after in by_axis)
 
 
 def _fill(reader: Node) -> tuple[Node, View]:
@@ -48,11 +53,13 @@ def _moved(view: View, shape: Shape, interior: View) -> View | None:
     if len(view.shape) != len(shape):
         return None
     dense = View.dense(shape)
-    starts = [int(i) for i in np.unravel_index(view.offset, shape)]
+    if view == dense:
+        return interior
+    starts = coordinates(view.offset, shape)
     steps = [stride // unit if unit else 0 for stride, unit in zip(view.strides, dense.strides, strict=True)]
     lasts = [start + (n - 1) * step for start, n, step in zip(starts, view.shape, steps, strict=True)]
     if dense.slice(starts, view.shape, steps) != view or not all(
-        0 <= i < n for i, n in zip(lasts, shape, strict=True)
+        always_at_most(0, i) and always_at_most(i, n - 1) for i, n in zip(lasts, shape, strict=True)
     ):
         return None
     return interior.slice(starts, view.shape, steps)
@@ -102,9 +109,8 @@ def add_borders(graph: Graph) -> Graph:
             node = _read_border(node, bordered=old in served)
         readers = [] if node.attrs["layer"].border else _served(old, graph, position)
         if readers:
-            widest = np.max([_padding(reader) for reader in readers], axis=0).tolist()
             fill, view = _fill(readers[0])
-            node = _bordered(node, tuple(map(tuple, widest)), rewritten.get(fill, fill), view)
+            node = _bordered(node, _widest(readers), rewritten.get(fill, fill), view)
             interiors[old] = node.attrs["layer"].output
             served.update(readers)
         rewritten[old] = node

@@ -9,6 +9,7 @@ from dataclasses import replace
 
 from relayq.graph.layer import Layer, Operand
 from relayq.graph.node import Graph, Node, TensorType, Window
+from relayq.graph.sizes import is_open, typical
 from relayq.graph.view import View
 from relayq.kernels.builder import Builder, Memory
 from relayq.kernels.cpu.driver import TaskTiles
@@ -94,9 +95,11 @@ def _band_rows(first: Kernel, second: Kernel) -> int:
     assert core
     is_pointwise = core.window == Window.of((1, 1)) and core.arguments[1].view.shape[0] == 1
     is_whole = first.layer.output.is_dense and core.arguments[0].view == first.layer.output
-    if not (is_pointwise and is_whole and first.care == second.care and between.size >= LARGE_BYTES):
+    if not (is_pointwise and is_whole and first.care == second.care) or is_open(between.shape[1:2]):
         return 0
-    samples, height, width, channels = between.shape
+    samples, height, width, channels = typical(between.shape)
+    if typical(between.size) < LARGE_BYTES:
+        return 0
     heights = [n for n in range(2, height + 1, 2) if height % n == 0 and samples * height >= FEWEST_BANDS * n]
     return min(heights, key=lambda n: abs(n * width * channels - BAND_BYTES), default=0)
 

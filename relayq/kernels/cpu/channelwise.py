@@ -9,11 +9,13 @@ import numpy as np
 from relayq.graph import build as b
 from relayq.graph.layer import Layer, arguments_of, with_arguments
 from relayq.graph.node import Node, Shape
+from relayq.graph.sizes import ceil_div, typical
 from relayq.graph.view import View
-from relayq.kernels.builder import Builder, Memory, ceil_div, constant, convert, resize, shuffle
+from relayq.kernels.builder import Builder, Memory, constant, convert, is_fixed, minimum, resize, shuffle
 from relayq.kernels.cpu.driver import PARALLEL_WORK, blocked_tiles
 from relayq.kernels.cpu.finisher import Block, Finisher
 from relayq.kernels.cpu.isa import Cpu
+from relayq.kernels.cpu.part_vectors import load_part
 from relayq.kernels.cpu.tiles import Blocks, Tiling, on_pixels, sizes, tap_strides, window_corners
 from relayq.kernels.kernel import Generator, Knobs, Space, Tiles
 from relayq.kernels.pools import by_bands
@@ -46,7 +48,7 @@ def _taps(k: Builder, size: Shape) -> Iterator[list[Expr]]:
 
 def _work(layer: Layer, machine: Cpu) -> float:
     assert layer.core
-    return math.prod(layer.shape) * (layer.core.window.taps + 4) / machine.isa.lanes
+    return typical(math.prod(layer.shape) * (layer.core.window.taps + 4)) / machine.isa.lanes
 
 
 class Channelwise(Generator):
@@ -90,11 +92,12 @@ class Channelwise(Generator):
         blocks = Blocks(layer.shape[-1], knobs["vectors"], isa.lanes)
 
         def tile(corner: list[Expr], block: Block, place: Expr) -> None:
-            pixels = [[*corner[:-1], corner[-1] + column] for column in range(tiling.columns)]
+            last = tiling.extent(-1, corner[-1]) - 1  # A tile that is cut short repeats its last pixel.
+            pixels = [[*corner[:-1], corner[-1] + minimum(i, last)] for i in range(tiling.columns)]
             totals = _reduce(layer, finisher, block, [corners.at([*pixel, 0]) for pixel in pixels])
             finisher.write(block, list(zip(pixels, map(finisher.with_core, totals), strict=True)))
 
-        yield blocked_tiles(tile, tiling, blocks, tiling.grid[-1], _work(layer, machine), finisher)
+        yield blocked_tiles(tile, tiling, blocks, typical(tiling.grid[-1]), _work(layer, machine), finisher)
 
 
 def _reduce(layer: Layer, finisher: Finisher, block: Block, windows: Sequence[Expr]) -> list[list[Expr]]:
@@ -117,7 +120,12 @@ def _reduce(layer: Layer, finisher: Finisher, block: Block, windows: Sequence[Ex
         for j, (channel, width) in enumerate(spans):
             factors = [k.let(convert(finisher.load(w, [number, channel], width), dtype)) for w in weights]
             for start, row in zip(windows, totals, strict=True):
-                x = finisher.inputs[data.source].load(start + offset + channel, width)
+                memory, address = finisher.inputs[data.source], start + offset + channel
+                x = (
+                    memory.load(address, width)
+                    if is_fixed(width)
+                    else load_part(isa, memory, address, lanes, width)
+                )
                 x, total = convert(resize(k.let(x), lanes), dtype), row[j].load(0)
                 if factors and dtype == "float32":
                     k.store(row[j], 0, isa.accumulate(total, x, factors[0]))

@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 
 import numpy as np
@@ -12,23 +12,28 @@ from relayq.errors import RelayqError
 from relayq.graph import build as b
 from relayq.graph.layer import Layer, Operand, arguments_of, with_arguments
 from relayq.graph.node import Node, Shape
+from relayq.graph.sizes import ceil_div, is_open, least, typical
 from relayq.graph.view import View
 from relayq.kernels.builder import (
     Builder,
     Memory,
-    ceil_div,
     constant,
     convert,
     element_of,
+    index,
+    is_fixed,
+    minimum,
     resize,
     shuffle,
     unravel,
 )
-from relayq.kernels.cpu.driver import WHOLE, blocked_tiles
+from relayq.kernels.cpu.driver import blocked_tiles
 from relayq.kernels.cpu.finisher import Block, Finisher
 from relayq.kernels.cpu.isa import Cpu, Isa
+from relayq.kernels.cpu.part_vectors import load_part
 from relayq.kernels.cpu.sums import LINE_BYTES, MAX_PIXELS, Flip, Sums, fits, flip_correction, step_cycles
 from relayq.kernels.cpu.tiles import (
+    WHOLE,
     Blocks,
     Tiling,
     merged_pixels,
@@ -46,6 +51,8 @@ CHUNK_PIXELS = 56
 INLINE_SUMS = 12
 # From this many products for each value of the data, a pass that widens it pays.
 WIDENED_USES = 24
+# Each pixel of a short tile takes a register for its address.
+FEW_PIXELS = 6
 
 
 @dataclass(frozen=True)
@@ -53,6 +60,7 @@ class Reduction:
     """One sum of a conv: a run of `length` adjacent elements at each of `taps`, in words of `word` elements.
 
     If the run ends in part of a word, the last word steps back to end with it, and meets zero weights there.
+    A run of open length may be shorter than a word, so its last word is loaded in part.
     """
 
     taps: Shape
@@ -92,7 +100,7 @@ def _uses_of_each_value(layer: Layer) -> float:
     assert layer.core
     data, weights = layer.arguments[:2]
     products = math.prod(layer.shape) * layer.core.window.taps * weights.view.shape[-1]
-    return products / layer.inputs[data.source].size
+    return typical(products) / typical(layer.inputs[data.source].size)
 
 
 def _with_wide_data(node: Node) -> Node:
@@ -147,8 +155,8 @@ class Problem:
         return fits(rows * columns, vectors, self.parts(isa), isa)
 
     def cycles(self, rows: int, columns: int, vectors: int, isa: type[Isa]) -> float:
-        pixels, steps = rows * columns, self.reduction.steps
-        full, rest = divmod(ceil_div(self.filters, isa.lanes), vectors)
+        pixels, steps = rows * columns, typical(self.reduction.steps)
+        full, rest = divmod(ceil_div(typical(self.filters), isa.lanes), vectors)
 
         def tile(vectors: int) -> float:
             step = step_cycles(pixels, vectors, self.parts(isa), steps * vectors * isa.lanes * 4 > L1_BYTES)
@@ -157,7 +165,10 @@ class Problem:
             parking = pixels * vectors * 0.7 + 10 if pixels * vectors > INLINE_SUMS else 0
             return steps * step + pixels * (vectors + ceil_div(vectors, 4)) + parking + 5
 
-        tiles = Tiling(self.pixels, rows, columns).count * self.groups
+        tiles = Tiling(self.pixels, rows, columns).typical_count * self.groups
+        if is_open(self.filters):  # On average, half a block is left for single vectors.
+            singles = min((vectors + 1) / 2, full * vectors + rest)
+            return tiles * ((full + (rest - singles) / vectors) * tile(vectors) + singles * tile(1))
         return tiles * (full * tile(vectors) + (rest and tile(rest)))
 
 
@@ -189,7 +200,7 @@ class DirectConv(Generator):
         samples, _, filters, *_ = weights.shape
         runs = b.reshape(weights, (samples, groups, filters, -1, reduction.length))
         whole = reduction.length // reduction.word * reduction.word
-        if 0 < whole < reduction.length:
+        if not is_open(reduction.length) and 0 < whole < reduction.length:
             tail = b.pad(
                 b.slice_axis(runs, -1, whole, None), [(0, 0)] * 4 + [(-reduction.length % reduction.word, 0)]
             )
@@ -206,7 +217,7 @@ class DirectConv(Generator):
         problem, isa = Problem.of(layer), machine.isa
         most_vectors = 1 if problem.narrow_groups else 8
         return {
-            "rows": sizes(problem.pixels[-2], 4),
+            "rows": (1,) if is_open(problem.pixels[-2:]) else sizes(problem.pixels[-2], 4),
             "columns": sizes(problem.pixels[-1], MAX_PIXELS),
             "vectors": tuple(range(1, min(ceil_div(problem.filters, isa.lanes), most_vectors) + 1)),
             "chunk": (1, 2, 4, 8, 16, 32, 64, WHOLE),
@@ -233,9 +244,14 @@ class DirectConv(Generator):
         work = 2 * problem.cycles(rows, columns, vectors, machine.isa)
 
         def tile(corner: list[Expr], block: Block, place: Expr) -> None:
-            ahead = (place, math.prod(tiling.chunk(knobs["chunk"]))) if knobs["prefetch"] else None
-            sums = _multiply_tile(problem, isa, inputs, tiling, corner, block, ahead)
-            _finish_tile(finisher, tiling, corner, block, sums)
+            in_chunk = least(math.prod(tiling.grid[-2:]), math.prod(tiling.chunk(knobs["chunk"])))
+            ahead = (place, in_chunk) if knobs["prefetch"] else None
+            for width in tiling.widths(k, corner[-1]):
+                if is_fixed(width):
+                    sums = _multiply_tile(problem, isa, inputs, tiling, corner, block, ahead)
+                    _finish_tile(finisher, tiling, corner, block, sums)
+                else:
+                    _short_tile(problem, finisher, tiling, corner, block, ahead, width)
 
         yield blocked_tiles(tile, tiling, blocks, knobs["chunk"], work, finisher)
 
@@ -246,11 +262,13 @@ def _defaults(generator: DirectConv, layer: Layer, machine: Cpu) -> Knobs:
     tiles = itertools.product(space["rows"], space["columns"], space["vectors"])
     costs = {(r, c, v): problem.cycles(r, c, v, isa) for r, c, v in tiles if problem.fits(r, c, v, isa)}
     rows, columns, vectors = min(costs, key=costs.__getitem__)
-    weights = layer.inputs[layer.arguments[1].source].size * (4 if problem.reduction.word == 1 else 1)
+    weights = typical(layer.inputs[layer.arguments[1].source].size) * (
+        4 if problem.reduction.word == 1 else 1
+    )
     # Going by pixels lets each thread read mostly what it wrote in the layer before, and stream it once.
     # That needs weights that stay in cache; larger ones are streamed once instead, a block at a time.
-    by_blocks = weights > L2_BYTES or Tiling(problem.pixels, rows, columns).count < 4
-    pixels = CHUNK_PIXELS if math.prod(problem.pixels) > 4 * CHUNK_PIXELS else CHUNK_PIXELS // 4
+    by_blocks = weights > L2_BYTES or Tiling(problem.pixels, rows, columns).typical_count < 4
+    pixels = CHUNK_PIXELS if typical(math.prod(problem.pixels)) > 4 * CHUNK_PIXELS else CHUNK_PIXELS // 4
     chunk = WHOLE if by_blocks else min(n for n in space["chunk"] if n * rows * columns >= pixels)
     # Even weights that stay in cache start out of it, since the other layers have run in between.
     prefetch = int(by_blocks or weights > L1_BYTES // 2)
@@ -265,8 +283,12 @@ def _multiply_tile(
     corner: list[Expr],
     block: Block,
     ahead: tuple[Expr, int] | None,
+    last: Expr | None = None,
 ) -> Sums:
-    """With `ahead`, this tile, one of so many in its chunk, fetches its share of the next block's weights."""
+    """With `ahead`, this tile, one of so many in its chunk, fetches its share of the next block's weights.
+
+    The pixels after the `last` repeat it.
+    """
     k, reduction, count = isa.k, problem.reduction, len(block.widths)
     data, weights = (inputs[operand.source] for operand in problem.layer.arguments[:2])
     width, depth = isa.lanes * reduction.word, problem.corners.shape[-1] // problem.groups
@@ -284,8 +306,13 @@ def _multiply_tile(
         starts = [flip.start((filters // stream + j) * isa.lanes) for j in range(count)]
     sums = Sums(isa, tiling.rows * tiling.columns, starts, flip)
 
+    def distance(pixel: Expr) -> Expr:
+        return pixels.at(unravel(pixel if last is None else minimum(pixel, last), pixels.shape))
+
     def load_word(address: Expr, start: Expr) -> Expr:
         size = min(reduction.word, reduction.length)
+        if is_open(start):
+            return load_part(isa, data, address + start, reduction.word, reduction.length - start)
         if not problem.narrow_groups:
             return resize(data.load(address + start, size), reduction.word)
         lanes = (min(lane, block.size - 1) // per_group * depth + start for lane in range(isa.lanes))
@@ -296,12 +323,14 @@ def _multiply_tile(
         if ahead:
             share, line = ceil_div(count * width, ahead[1]), LINE_BYTES // np.dtype(weights.dtype).itemsize
             position = filters + count * stream + (ahead[0] * reduction.steps + number) * share
-            for extra in range(0, share, line):
+            # A short tile may be the only one in its chunk, and a whole one is taken to have company.
+            reach = count * width // (2 if last is None else 1) if is_open(share) else share
+            for extra in range(0, reach, line):
                 isa.prefetch(weights, position + extra)
         loaded = [weights.load(filters + j * stream + number * width, width) for j in range(count)]
         sums.add(
             [convert(w, "int16") for w in loaded] if data.dtype == "int16" else loaded,
-            lambda pixel: load_word(first + offset + pixels.at(unravel(pixel, pixels.shape)), start),
+            lambda pixel: load_word(first + offset + distance(pixel), start),
         )
 
     whole = reduction.length // reduction.word
@@ -310,9 +339,33 @@ def _multiply_tile(
         number = View.dense(reduction.taps).at(tap) * reduction.words
         for word in range(whole) if problem.narrow_groups else k.serial(whole, "word"):
             step(offset, word * reduction.word, number + word)
-        if whole < reduction.words:
+        if is_open(reduction.length) and reduction.length % reduction.word:
+            with k.when(index(reduction.length % reduction.word) > 0):
+                step(offset, whole * reduction.word, number + whole)
+        elif whole < reduction.words:
             step(offset, max(reduction.length - reduction.word, 0), number + whole)
     return sums
+
+
+def _short_tile(
+    problem: Problem,
+    finisher: Finisher,
+    whole: Tiling,
+    corner: list[Expr],
+    block: Block,
+    ahead: tuple[Expr, int] | None,
+    width: Expr,
+) -> None:
+    """The end of an open row, a few pixels at a time."""
+    k, pitch = finisher.k, len(block.widths) * finisher.isa.lanes
+    few = replace(whole, columns=min(ceil_div(whole.columns, 2), FEW_PIXELS))
+    for part in k.serial((width + (few.columns - 1)) // few.columns, "part"):
+        start = [*corner[:-1], corner[-1] + part * few.columns]
+        pixels = k.let(minimum(few.columns, width - part * few.columns), "pixels")
+        sums = _multiply_tile(problem, finisher.isa, finisher.inputs, few, start, block, ahead, pixels - 1)
+        parked = k.scratch(few.columns * pitch, element_of(sums.at(0)[0]), "parked")
+        sums.park(parked, 0, pitch)
+        finisher.write_tile(block, start, 1, pixels, parked, few.columns)
 
 
 def _finish_tile(finisher: Finisher, tiling: Tiling, corner: list[Expr], block: Block, sums: Sums) -> None:

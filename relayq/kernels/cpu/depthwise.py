@@ -13,15 +13,16 @@ from dataclasses import dataclass
 from relayq.graph import build as b
 from relayq.graph.layer import Layer, arguments_of, with_arguments
 from relayq.graph.node import Node
+from relayq.graph.sizes import ceil_div, typical
 from relayq.graph.view import View
-from relayq.kernels.builder import Builder, Memory, ceil_div, reinterpret, resize, shuffle
+from relayq.kernels.builder import Builder, Memory, is_fixed, reinterpret, resize, shuffle
 from relayq.kernels.cpu.channelwise import as_image, is_depthwise
 from relayq.kernels.cpu.conv import pad_axis
-from relayq.kernels.cpu.driver import WHOLE, blocked_tiles
+from relayq.kernels.cpu.driver import blocked_tiles
 from relayq.kernels.cpu.finisher import Block, Finisher
 from relayq.kernels.cpu.isa import Cpu, Isa
 from relayq.kernels.cpu.sums import Flip, flip_correction
-from relayq.kernels.cpu.tiles import Blocks, Tiling, tap_strides, window_corners
+from relayq.kernels.cpu.tiles import WHOLE, Blocks, Tiling, tap_strides, window_corners
 from relayq.kernels.kernel import Generator, Knobs, Space, Tiles
 from relayq.kernels.tir import Expr
 
@@ -56,8 +57,8 @@ class Stack:
         return ceil_div(len(self.offsets), 4)
 
     def quad(self, number: int) -> list[int]:
-        """Missing rows repeat the last; their weights are zero."""
-        return [self.offsets[min(4 * number + i, len(self.offsets) - 1)] for i in range(4)]
+        """The numbers of its rows. Missing ones repeat the last; their weights are zero."""
+        return [min(4 * number + i, len(self.offsets) - 1) for i in range(4)]
 
 
 def _interleave(isa: Isa, rows: Sequence[Expr], count: int) -> list[Expr]:
@@ -110,20 +111,25 @@ class Depthwise(Generator):
         assert layer.core
         isa, stack, (image, corners) = machine.isa(k), Stack.of(layer), as_image(layer)
         finisher = Finisher(image, isa, inputs, output)
-        tiling = Tiling(image.shape[:-1], stack.rows, image.shape[-2])
+        tiling = Tiling((*image.shape[:-2], 1), stack.rows, 1)  # Each tile is as wide as the image.
         blocks = Blocks(layer.shape[-1], knobs["vectors"], isa.lanes)
-        work = math.prod(layer.shape) * (stack.quads * layer.core.window.size[-1] + 6) / isa.lanes
+        work = typical(math.prod(layer.shape)) * (stack.quads * layer.core.window.size[-1] + 6) / isa.lanes
 
         def tile(corner: list[Expr], block: Block, place: Expr) -> None:
-            _RowSweep(layer, finisher, block, k.let(corners.at([*corner, block.start]), "data")).emit(corner)
+            first, rows = k.let(corners.at([*corner, block.start]), "data"), tiling.extent(-2, corner[-2])
+            _RowSweep(layer, finisher, block, first, k.let(rows, "rows")).emit(corner)
 
         yield blocked_tiles(tile, tiling, blocks, knobs["chunk"], work, finisher)
 
 
 class _RowSweep:
-    """One block of channels, along one stack of rows whose data starts at `first`."""
+    """One block of channels, along one stack of rows whose data starts at `first`.
 
-    def __init__(self, layer: Layer, finisher: Finisher, block: Block, first: Expr) -> None:
+    If the result has only one of the stack's two `rows` left, the other is computed on rows that exist, and
+    is stored first, where the real one then overwrites it.
+    """
+
+    def __init__(self, layer: Layer, finisher: Finisher, block: Block, first: Expr, rows: Expr) -> None:
         assert layer.core
         self.layer, self.finisher, self.block, self.first = layer, finisher, block, first
         self.isa, self.k, self.window, self.stack = (
@@ -134,7 +140,9 @@ class _RowSweep:
         )
         self.data, self.weights = (finisher.inputs[x.source] for x in layer.arguments[:2])
         self.flip = Flip(self.isa, layer, finisher.inputs)
-        self.count = len(block.widths)
+        self.count, self.last_row = len(block.widths), rows - 1
+        own, further = self.stack.offsets[: self.stack.height], self.stack.offsets[self.stack.height :]
+        self.offsets = [*own, *(self.k.let(offset * self.last_row, "below") for offset in further)]
 
     def emit(self, corner: list[Expr]) -> None:
         k, span, per_tap = self.k, self.window.size[-1], self.stack.quads * self.count
@@ -151,9 +159,11 @@ class _RowSweep:
         for column in k.serial(self.layer.shape[-2], "column"):
             words = [k.let(register.load(0)) for register in history] + self.read(column, range(kept, span))
             remember(words)
-            rows = [[*corner[:-2], corner[-2] + row, column] for row in range(self.stack.rows)]
-            known = map(self.finisher.with_core, self.sums(words))
-            self.finisher.write(self.block, list(zip(rows, known, strict=True)))
+            rows = [
+                [*corner[:-2], corner[-2] + row * self.last_row, column] for row in range(self.stack.rows)
+            ]
+            pixels = list(zip(rows, map(self.finisher.with_core, self.sums(words)), strict=True))
+            self.finisher.write(self.block, pixels if is_fixed(self.last_row) else pixels[::-1])
 
     def read(self, column: Expr, taps: range) -> list[Expr]:
         """The words under some columns of the window: by column, then quad, then vector."""
@@ -162,7 +172,7 @@ class _RowSweep:
         left = self.first + column * window_corners(self.layer).strides[-2]
         for tap in taps:
             address = left + tap * tap_strides(self.layer)[-1]
-            rows = {i: resize(self.data.load(address + i, self.block.size), size) for i in self.stack.offsets}
+            rows = [resize(self.data.load(address + i, self.block.size), size) for i in self.offsets]
             for quad in range(self.stack.quads):
                 words += map(
                     k.let, _interleave(self.isa, [rows[i] for i in self.stack.quad(quad)], self.count)

@@ -4,15 +4,14 @@ import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-from relayq.kernels.builder import Builder, ceil_div, index, minimum, unravel
+from relayq.graph.sizes import bounds, ceil_div, most, typical
+from relayq.kernels.builder import Builder, index, minimum, unravel
 from relayq.kernels.cpu.finisher import Block, Finisher
-from relayq.kernels.cpu.tiles import Blocks, Tiling
+from relayq.kernels.cpu.tiles import WHOLE, Blocks, Tiling
 from relayq.kernels.tir import Expr, Stmt, T
 
 # Waking the other threads costs about as much as this many vector operations.
 PARALLEL_WORK = 8_000
-# The chunk that holds all the tiles of a sample.
-WHOLE = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -20,7 +19,7 @@ class TaskTiles:
     """`tile(number)` writes the code of one of `count` tiles, which together take `work` vector operations.
 
     Threads take equal runs of tiles, and each has its own `k.scratch`. With a `finisher`, each tile also
-    writes its share of the result's border.
+    writes its share of the result's border. Where sizes are open, `work` is that at the typical ones.
     """
 
     tile: Callable[[Expr], None]
@@ -31,19 +30,40 @@ class TaskTiles:
     def run(self, k: Builder) -> None:
         if k.is_in_task:  # These tiles make up one stage of a larger tile.
             self._loop(k.serial)
-        elif k.threaded and self.work > PARALLEL_WORK and self.count > 1:
+        elif k.threaded and bounds(self.count)[1] >= self._fewest_to_share:
             with k.task_scope(_launched):
-                self._loop(k.parallel)
+                self._loop(lambda count, name: self._shared_out(k, count, name))
         else:
             with k.task_scope(lambda body: body):
                 self._loop(k.serial)
 
+    @property
+    def _fewest_to_share(self) -> int:
+        """From so many tiles on, threads pay."""
+        return max(math.floor(PARALLEL_WORK * typical(self.count) / max(self.work, 1)) + 1, 2)
+
+    def _shared_out(self, k: Builder, count: int, name: str) -> Iterator[Expr]:
+        """When an open count turns out small, the first thread takes all the tiles."""
+        if bounds(count)[0] >= self._fewest_to_share:
+            yield from k.parallel(count, name)
+            return
+        is_shared = index(count) >= self._fewest_to_share
+        for share in k.parallel(T.Select(is_shared, index(count), index(1)), name):
+            for number in k.serial(T.Select(is_shared, index(1), index(count)), name):
+                yield k.let(share + number, name)
+
     def _loop(self, loop: Callable[[int, str], Iterator[Expr]]) -> None:
-        for number in loop(self.count, "task"):
+        has_border = bool(self.finisher and self.finisher.layer.border)
+        tasks = most(self.count, 1) if has_border else self.count  # An empty tensor still has its border.
+        for number in loop(tasks, "task"):
             if self.finisher:
                 self.finisher.isa.align_stack()
-                self.finisher.border(number, self.count)
-            self.tile(number)
+                self.finisher.border(number, tasks)
+            if self.finisher and tasks != self.count:
+                with self.finisher.k.when(index(self.count) > 0):
+                    self.tile(number)
+            else:
+                self.tile(number)
 
 
 def _launched(body: Stmt) -> Stmt:

@@ -2,13 +2,16 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from relayq.graph.layer import Layer
-from relayq.kernels.builder import Builder, Memory, ceil_div, shuffle
+from relayq.graph.sizes import ceil_div, is_open, typical
+from relayq.kernels.builder import Builder, Memory, index, is_fixed, minimum, shuffle, unravel
 from relayq.kernels.cpu.driver import TaskTiles
 from relayq.kernels.cpu.finisher import Block, Finisher, Known
 from relayq.kernels.cpu.isa import Cpu
-from relayq.kernels.cpu.maps import is_transposed, with_adjacent_pixels, with_better_rows
+from relayq.kernels.cpu.maps import LONG_ROW, is_transposed, with_adjacent_pixels, with_better_rows
+from relayq.kernels.cpu.part_vectors import store_part
 from relayq.kernels.cpu.tiles import Blocks, Tiling, merged_pixels, on_pixels, run_length
 from relayq.kernels.indexing import concat_pieces, gathered
 from relayq.kernels.kernel import Generator, Knobs, Tiles
@@ -19,7 +22,7 @@ RUN = 16
 
 
 def _work(layer: Layer, lanes: int) -> float:
-    return math.prod(layer.shape) * (len(layer.program) + 1) / lanes
+    return typical(math.prod(layer.shape)) * (len(layer.program) + 1) / lanes
 
 
 class Elementwise(Generator):
@@ -42,7 +45,9 @@ class Elementwise(Generator):
         side_by_side = len({piece.shape[:-1] for piece in pieces}) == 1
         for sweep in [pieces] if side_by_side else [[piece] for piece in pieces]:
             pixels = (1, 1, *layer.shape[:-1]) if op == "gather" else merged_pixels(sweep)
-            yield from _sweep(k, [Finisher(on_pixels(piece, pixels), isa, inputs, output) for piece in sweep])
+            finishers = [Finisher(on_pixels(piece, pixels), isa, inputs, output) for piece in sweep]
+            has_open_rows = len(sweep) == 1 and is_open(sweep[0].shape[-1])
+            yield from _sweep_open_rows(finishers[0]) if has_open_rows else _sweep(k, finishers)
 
 
 def _turned(layer: Layer, lanes: int) -> Layer | None:
@@ -57,26 +62,29 @@ def _transpose(finisher: Finisher) -> Iterator[TaskTiles]:
     tiling = Tiling(layer.shape[:-1], 1, min(lanes, layer.shape[-2]))
     loads = {i: layer.operands[step.args[0]] for i, step in enumerate(layer.program) if step.op == "load"}
     turned = {i: operand for i, operand in loads.items() if is_transposed(operand.view)}
-    together = math.gcd(tiling.columns, 4)
 
     def tile(task: Expr) -> None:
         *outer, first = tiling.corner(k, task)
+        width = k.let(tiling.extent(-1, first), "width")
+        together = math.gcd(tiling.columns, 4)
         squares = {i: k.scratch(lanes * lanes, layer.dtype(x), "square") for i, x in turned.items()}
         for block in Blocks(layer.shape[-1], 1, lanes).each(k):
+            count = block.size if is_fixed(block.size) else lanes
             for i, operand in turned.items():
-                channels = (block.start + n for n in range(block.size))
-                rows = [
-                    k.let(finisher.load(operand, [*outer, first, n], tiling.columns, -2)) for n in channels
-                ]
+                channels = (block.start + minimum(n, block.size - 1) for n in range(count))
+                rows = [k.let(finisher.load(operand, [*outer, first, n], width, -2)) for n in channels]
                 for pixel, vector in enumerate(_turn(k, rows, lanes)[: tiling.columns]):
                     k.store(squares[i], pixel * lanes, vector)
-            for run in k.serial(tiling.columns // together, "run"):
+            for run in k.serial((width + (together - 1)) // together, "run"):
+                places = [run * together + j for j in range(together)]
+                if not is_fixed(width):  # A square that is cut short repeats its last pixel.
+                    places = [k.let(minimum(n, width - 1), "pixel") for n in places]
                 pixels = [
                     (
                         [*outer, first + n],
                         [{i: square.load(n * lanes, lanes) for i, square in squares.items()}],
                     )
-                    for n in (run * together + j for j in range(together))
+                    for n in places
                 ]
                 finisher.write(block, pixels)
 
@@ -102,13 +110,29 @@ def _sweep(k: Builder, finishers: Sequence[Finisher]) -> Iterator[TaskTiles]:
         *outer, first = tiling.corner(k, task)
         for finisher in finishers:
             for block in _blocks(finisher.layer, lanes).each(k):
-                for i in k.serial(tiling.columns, "pixel"):
+                for i in k.serial(tiling.extent(-1, first), "pixel"):
                     pixel = [*outer, first + i]
                     finisher.write(block, [(pixel, _known(finisher, pixel, block))])
 
     yield TaskTiles(
         tile, tiling.count, sum(_work(finisher.layer, lanes) for finisher in finishers), finishers[0]
     )
+
+
+def _sweep_open_rows(finisher: Finisher) -> Iterator[TaskTiles]:
+    """A row may be the whole tensor, so a tile is one stretch of a row."""
+    k, layer, lanes = finisher.k, finisher.layer, finisher.isa.lanes
+    stretch = LONG_ROW * lanes
+    grid = (*layer.shape[:-1], ceil_div(layer.shape[-1], stretch))
+
+    def tile(task: Expr) -> None:
+        *pixel, number = (k.let(i, "tile") for i in unravel(task, grid))
+        length = k.let(minimum(stretch, layer.shape[-1] - index(number) * stretch), "length")
+        for within in replace(_blocks(layer, lanes), channels=length).each(k):
+            block = replace(within, start=number * stretch + within.start)
+            finisher.write(block, [(pixel, _known(finisher, pixel, block))])
+
+    yield TaskTiles(tile, math.prod(grid), _work(layer, lanes), finisher)
 
 
 def _blocks(layer: Layer, lanes: int) -> Blocks:
@@ -157,14 +181,18 @@ class Interleave(Generator):
 
         def tile(task: Expr) -> None:
             *outer, first = tiling.corner(k, task)
-            for i in k.serial(tiling.columns // isa.lanes, "vector"):
-                pixel = [*outer, first + i * isa.lanes]
+            for vector in Blocks(k.let(tiling.extent(-1, first), "width"), 1, isa.lanes).each(k):
+                pixel, (width,) = [*outer, first + vector.start], vector.widths
                 planes = finisher.results(
-                    [({}, [*pixel, channel], isa.lanes) for channel in range(channels)], axis=-2
+                    [({}, [*pixel, channel], width) for channel in range(channels)], axis=-2
                 )
                 order = [
                     channel * isa.lanes + lane for lane in range(isa.lanes) for channel in range(channels)
                 ]
-                k.store(output, layer.output.at([*pixel, 0]), shuffle(planes, order))
+                address, values = layer.output.at([*pixel, 0]), shuffle(planes, order)
+                if is_fixed(width):
+                    k.store(output, address, values)
+                else:
+                    store_part(isa, output, address, values, width * channels)
 
         yield TaskTiles(tile, tiling.count, _work(layer, isa.lanes), finisher)

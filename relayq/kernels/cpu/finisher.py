@@ -8,18 +8,22 @@ from functools import partial
 
 from relayq.graph.layer import Layer, Operand
 from relayq.graph.view import View
-from relayq.kernels.builder import Memory, lanes_of, resize, shuffle, unravel
+from relayq.kernels.builder import Memory, convert, index, is_fixed, lanes_of, resize, shuffle, unravel
 from relayq.kernels.cpu.isa import Isa
+from relayq.kernels.cpu.part_vectors import DENSE_STRIDE, load_part, store_part
 from relayq.kernels.epilogue import Epilogue
 from relayq.kernels.tir import Expr, T
 
 
 @dataclass(frozen=True)
 class Block:
-    """Consecutive channels from `start` on, as vectors of these `widths`. Only the last may be short."""
+    """Consecutive channels from `start` on, as vectors of these `widths`. Only the last may be short.
+
+    A width that is known only at run time is the block's only one.
+    """
 
     start: Expr
-    widths: tuple[int, ...]
+    widths: tuple[Expr, ...]
     group: Expr = 0
     vector: Expr = 0  # the number of its first vector within its group
 
@@ -43,21 +47,24 @@ class Finisher:
         self.layer, self.isa, self.k, self.inputs, self.output = layer, isa, isa.k, inputs, output
         self.epilogue = Epilogue(layer, isa)
 
-    def load(self, operand: Operand, index: Sequence[Expr], width: int, axis: int = -1) -> Expr:
+    def load(self, operand: Operand, at: Sequence[Expr], width: Expr, axis: int = -1) -> Expr:
         stride, memory = operand.view.strides[axis], self.inputs[operand.source]
         if stride == 0:
-            return memory.load(operand.view.at(index), self.isa.lanes, 0)
-        if 1 < stride <= 4 and width > 1:  # LLVM would fetch the lanes one by one
+            return memory.load(operand.view.at(at), self.isa.lanes, 0)
+        if not is_fixed(width):
+            return load_part(self.isa, memory, operand.view.at(at), self.isa.lanes, width, stride)
+        if 1 < stride <= DENSE_STRIDE and width > 1:
             span = (width - 1) * stride + 1
-            return self.widened(shuffle([memory.load(operand.view.at(index), span)], range(0, span, stride)))
-        return self.widened(memory.load(operand.view.at(index), width, stride))
+            return self.widened(shuffle([memory.load(operand.view.at(at), span)], range(0, span, stride)))
+        return self.widened(memory.load(operand.view.at(at), width, stride))
 
     def widened(self, value: Expr) -> Expr:
         return value if lanes_of(value) == self.isa.lanes else resize(self.k.let(value), self.isa.lanes)
 
-    def evaluate(self, step: int, known: Known, index: Sequence[Expr], width: int, axis: int = -1) -> Expr:
-        load = partial(self.load, index=index, width=width, axis=axis)
-        return self.epilogue.evaluate(step, known, load, width)
+    def evaluate(self, step: int, known: Known, at: Sequence[Expr], width: Expr, axis: int = -1) -> Expr:
+        load = partial(self.load, at=at, width=width, axis=axis)
+        with self.k.on_first_lanes(width):
+            return self.epilogue.evaluate(step, known, load, width)
 
     def with_core(self, sums: Sequence[Expr]) -> list[Known]:
         return [{self.epilogue.core: vector} for vector in sums]
@@ -68,7 +75,8 @@ class Finisher:
         if last.op != "narrow":
             return [self.evaluate(self.epilogue.last, *vector, axis) for vector in vectors]
         values = [self.evaluate(last.args[0], *vector, axis) for vector in vectors]
-        self.isa.refuse_nan([(value, width) for value, (*_, width) in zip(values, vectors, strict=True)])
+        with self.k.on_first_lanes(vectors[0][2]):
+            self.isa.refuse_nan([(value, width) for value, (*_, width) in zip(values, vectors, strict=True)])
         fours = [values[i : i + 4] for i in range(0, len(values), 4)]
         return [self.k.let(self.isa.pack(four, last.dtype)) for four in fours]
 
@@ -87,20 +95,30 @@ class Finisher:
             runs = itertools.groupby(range(len(vectors)), key=lambda n: (n // per_result, n // count))
             for (result, _), run in runs:
                 first, *others = run
-                size = sum(vectors[n][2] for n in (first, *others))
+                size, address = sum(vectors[n][2] for n in (first, *others)), view.at(vectors[first][1])
                 lane = first % per_result * self.isa.lanes
-                value = shuffle([results[result]], range(lane, lane + size))
-                self.k.store(self.output, view.at(vectors[first][1]), value, view.strides[-1])
+                if is_fixed(size):
+                    value = shuffle([results[result]], range(lane, lane + size))
+                    self.k.store(self.output, address, value, view.strides[-1])
+                else:
+                    value = shuffle([results[result]], range(lane, lane + self.isa.lanes))
+                    store_part(self.isa, self.output, address, value, size)
 
-    def write_tile(self, block: Block, corner: Sequence[Expr], rows: int, columns: int, sums: Memory) -> None:
-        """Finish a tile whose sums lie in memory, pixel by pixel: a short loop, with registers to spare."""
+    def write_tile(
+        self, block: Block, corner: Sequence[Expr], rows: Expr, columns: Expr, sums: Memory, pitch: int = 0
+    ) -> None:
+        """Finish a tile whose sums lie in memory, pixel by pixel: a short loop, with registers to spare.
+
+        Its rows lie `pitch` pixels apart, if that is not their length.
+        """
         count, lanes = len(block.widths), self.isa.lanes
-        together = math.gcd(columns, max(4 // count, 1))
+        together = math.gcd(columns, max(4 // count, 1)) if is_fixed(columns) else 1
         for row, run in self.k.grid((rows, columns // together), "pixel"):
             pixels = []
             for column in (run * together + i for i in range(together)):
                 vectors = [
-                    sums.load(((row * columns + column) * count + j) * lanes, lanes) for j in range(count)
+                    sums.load(((row * (pitch or columns) + column) * count + j) * lanes, lanes)
+                    for j in range(count)
                 ]
                 pixels.append(
                     ([*corner[:-2], corner[-2] + row, corner[-1] + column], self.with_core(vectors))
@@ -114,17 +132,16 @@ class Finisher:
         k, shape, padding = self.k, self.layer.result.shape, self.layer.border.padding
         rows, (left, right) = math.prod(shape[:-2]), padding[-1]
         # In int64, since the product of two counts may not fit in int32.
-        first, stop = (T.Cast("int32", (task + i) * T.const(rows, "int64") // tasks) for i in (0, 1))
+        wide_rows, wide_tasks = (convert(index(n), "int64") for n in (rows, tasks))
+        first, stop = (T.Cast("int32", T.truncdiv((task + i) * wide_rows, wide_tasks)) for i in (0, 1))
         first = k.let(first, "first_row")
         for i in k.serial(stop - first, "row"):
             row = unravel(first + i, shape[:-2])
             sides = zip(row[1:], shape[1:-2], padding[:-1], strict=True)
-            inside = T.all(
-                T.const(True), *(T.all(y >= T.const(a), y < T.const(n - b)) for y, n, (a, b) in sides)
-            )
-            skipped = k.let(T.Select(inside, T.const(shape[-2] - left - right), T.const(0)), "skipped")
+            inside = T.all(T.const(True), *(T.all(y >= index(a), y < index(n - b)) for y, n, (a, b) in sides))
+            skipped = k.let(T.Select(inside, index(shape[-2] - left - right), index(0)), "skipped")
             for j in k.serial(shape[-2] - skipped, "column"):
-                self._fill([*row, T.Select(j < left, j, j + skipped)])
+                self._fill([*row, T.Select(j < index(left), j, j + skipped)])
 
     def _fill(self, pixel: list[Expr]) -> None:
         assert self.layer.border
@@ -132,12 +149,15 @@ class Finisher:
         size = self.isa.lanes * (4 if self.output.dtype.endswith("int8") else 1)
 
         def copy(channel: Expr, width: int) -> None:
-            index = [*pixel, channel]
-            value = self.inputs[fill.source].load(fill.view.at(index), width, fill.view.strides[-1])
-            self.k.store(self.output, view.at(index), value)
+            at = [*pixel, channel]
+            value = self.inputs[fill.source].load(fill.view.at(at), width, fill.view.strides[-1])
+            self.k.store(self.output, view.at(at), value)
 
         full, rest = divmod(view.shape[-1], size)
         for i in self.k.serial(full, "fill"):
             copy(i * size, size)
-        if rest:
+        if not is_fixed(rest):
+            for i in self.k.serial(rest, "fill"):
+                copy(full * size + i, 1)
+        elif rest:
             copy(full * size, rest)

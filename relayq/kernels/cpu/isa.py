@@ -33,6 +33,7 @@ class Isa(Arithmetic):
     data_type: ClassVar = "uint8"  # the kind of byte that `dot` multiplies the int8 weights by
     parts: ClassVar = 4  # how many vectors `unpack` makes of one
     fused: ClassVar = False  # whether it has a fused multiply-add
+    smallest_masked: ClassVar = 16  # the bytes of the smallest element that it loads and stores under a mask
 
     def unpack(self, words: Expr, dtype: str) -> list[Expr]:
         """Lanes of four bytes each, in the form that `dot` takes."""
@@ -143,7 +144,7 @@ class Sse2(Isa):
 
 
 class Avx2(Sse2):
-    name, lanes, fused = "avx2", 8, True
+    name, lanes, fused, smallest_masked = "avx2", 8, True, 4
     features: ClassVar[tuple[str, ...]] = ("avx2", "fma")
     multiply, packs = "avx2.pmadd.wd", "avx2.{}"
 
@@ -152,7 +153,7 @@ class Avx2(Sse2):
 
 
 class Avx512(Avx2):
-    name, lanes, registers = "avx512", 16, 32
+    name, lanes, registers, smallest_masked = "avx512", 16, 32, 1
     features: ClassVar[tuple[str, ...]] = ("avx512f", "avx512bw", "avx512dq", "avx512vl")
     multiply, packs = "avx512.pmaddw.d.512", "avx512.{}.512"
 
@@ -208,7 +209,7 @@ class Cpu:
     name: str
     # TVM 0.19 puts on the stack only memory of this scope, and less than 1 KiB of it at a time.
     register_scope = "global"
-    can_raise = True
+    is_gpu = False
 
     @property
     def isa(self) -> type[Isa]:

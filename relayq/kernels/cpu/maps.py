@@ -4,6 +4,7 @@ import math
 from functools import partial
 
 from relayq.graph.layer import Layer
+from relayq.graph.sizes import common_factor, is_open
 from relayq.graph.view import View
 
 # Rows shorter than this many vectors waste lanes, and longer ones are too few to share among threads.
@@ -12,14 +13,22 @@ SHORT_ROW, LONG_ROW = 4, 256
 
 def with_better_rows(layer: Layer, lanes: int) -> Layer | None:
     """The layer with its last axes cut into rows of another length, if its own suit vectors badly."""
-    if layer.core or SHORT_ROW * lanes <= layer.shape[-1] <= LONG_ROW * lanes:
+    if layer.core or is_open(layer.shape[-1]) or SHORT_ROW * lanes <= layer.shape[-1] <= LONG_ROW * lanes:
         return None
     for axis in range(len(layer.shape)):
         outer, size = layer.shape[:axis], math.prod(layer.shape[axis:])
-        lengths = [n for n in range(SHORT_ROW * lanes, min(size, LONG_ROW * lanes) + 1) if size % n == 0]
-        if lengths and (flat := layer.with_views(partial(View.reshape, shape=(*outer, size)))):
+        factor = common_factor(size)
+        lengths = [n for n in range(SHORT_ROW * lanes, min(factor, LONG_ROW * lanes) + 1) if factor % n == 0]
+        flat = (
+            layer.with_views(partial(View.reshape, shape=(*outer, size)))
+            if lengths or is_open(size)
+            else None
+        )
+        if flat and lengths:
             length = min(lengths, key=lambda n: (-n % (SHORT_ROW * lanes) / n, -n))
             return flat.with_views(partial(View.reshape, shape=(*outer, size // length, length)))
+        if flat:
+            return flat
     return None
 
 

@@ -14,16 +14,17 @@ from relayq.errors import RelayqError
 from relayq.graph.layer import Layer
 from relayq.graph.node import Shape
 from relayq.graph.packed import DEPTH_UNIT, PANEL, Packing
+from relayq.graph.sizes import ceil_div, typical
 from relayq.graph.view import View
 from relayq.kernels import tir
 from relayq.kernels.arithmetic import ROUNDER
 from relayq.kernels.builder import (
     Builder,
     Memory,
-    ceil_div,
     constant,
     convert,
     index,
+    is_fixed,
     lanes_of,
     minimum,
     reinterpret,
@@ -47,6 +48,8 @@ INT16_MAX = 2**15 - 1
 # Independent sums that keep two multipliers with a latency of four busy.
 CHAINS = 8
 CACHED_BYTES = 256 << 10
+# The lines ahead that few tokens fetch their weights.
+STREAMING_PREFETCH = 32
 
 
 @dataclass(frozen=True)
@@ -111,7 +114,7 @@ class RoundedData:
             for run in k.serial(product.runs, "run"):
                 self._round(data, first, row, run, lanes)
 
-        return TaskTiles(fill, rows, work=8 * rows * product.packing.depth / lanes)
+        return TaskTiles(fill, rows, work=8 * typical(rows) * product.packing.depth / lanes)
 
     def _round(self, data: Memory, first: Expr, row: Expr, run: Expr, lanes: int) -> None:
         k, product, stride = self.k, self.product, self.product.data.strides[-1]
@@ -277,13 +280,13 @@ class PackedMatmul(Generator):
         product, isa, space = Product.of(layer), machine.isa, self.space(layer, machine)
         if self.single:
             panels = max(n for n in space["panels"] if n == 1 or n * PANEL <= 4 * isa.lanes)
-            return {"columns": 1, "panels": panels, "chunk": 1, "prefetch": 32}
+            return {"columns": 1, "panels": panels, "chunk": 1, "prefetch": STREAMING_PREFETCH}
 
         def cycles(tile: tuple[int, int]) -> float:
             """A step multiplies, decodes at a third of that cost a vector, and broadcasts the data."""
             (columns, panels), (full, rest) = tile, divmod(product.packing.panels, tile[1])
             steps = [max(columns * n, CHAINS) + 1.5 * n + 0.3 * columns for n in (panels, rest)]
-            return Tiling(product.pixels, 1, columns).count * (full * steps[0] + (rest and steps[1]))
+            return Tiling(product.pixels, 1, columns).typical_count * (full * steps[0] + (rest and steps[1]))
 
         tiles = [(c, p) for c in space["columns"] for p in space["panels"] if _fits(c, p, isa)]
         columns, panels = min(tiles, key=cycles)
@@ -295,7 +298,7 @@ class PackedMatmul(Generator):
             "columns": columns,
             "panels": panels,
             "chunk": chunk,
-            "prefetch": 32 * (product.pixels[-1] <= 16),
+            "prefetch": STREAMING_PREFETCH * (typical(product.pixels[-1]) <= 16),
         }
 
     def tiles(
@@ -308,13 +311,19 @@ class PackedMatmul(Generator):
         yield rounded.filling(inputs[layer.arguments[0].source], isa.lanes)
         finisher, tiling = Finisher(product.layer, isa, inputs, output), Tiling(product.pixels, 1, columns)
         blocks = Blocks(product.packing.filters, panels * PANEL // isa.lanes, isa.lanes)
-        work = math.prod(layer.shape) * product.packing.depth / isa.lanes
+        work = typical(math.prod(layer.shape)) * product.packing.depth / isa.lanes
 
         def tile(corner: list[Expr], block: Block, place: Expr) -> None:
             totals = k.scratch(columns * blocks.size, "float32", "totals")
-            _PackedTile(rounded, finisher, corner, columns, block).compute(totals, knobs["prefetch"])
+            for width in tiling.widths(k, corner[-1]):
+                if is_fixed(width):
+                    _PackedTile(rounded, finisher, corner, columns, block).compute(totals, knobs["prefetch"])
+                    continue
+                for i in k.serial(width, "token"):
+                    token = [*corner[:-1], corner[-1] + i]
+                    _PackedTile(rounded, finisher, token, 1, block).compute(totals, STREAMING_PREFETCH)
 
-        yield blocked_tiles(tile, tiling, blocks, min(knobs["chunk"], tiling.count), work, finisher)
+        yield blocked_tiles(tile, tiling, blocks, knobs["chunk"], work, finisher)
 
 
 class PackedGather(Generator):
@@ -347,4 +356,4 @@ class PackedGather(Generator):
                 vectors = [decoded.load(j * isa.lanes, width) for j, width in enumerate(block.widths)]
                 finisher.write(block, [(pixel, finisher.with_core(list(map(finisher.widened, vectors))))])
 
-        yield TaskTiles(tile, math.prod(pixels), math.prod(layer.shape), finisher)
+        yield TaskTiles(tile, math.prod(pixels), typical(math.prod(layer.shape)), finisher)

@@ -6,13 +6,14 @@ from functools import reduce
 
 from relayq.graph import build as b
 from relayq.graph.layer import Layer
-from relayq.kernels.builder import Builder, Memory, ceil_div, constant, shuffle
+from relayq.graph.sizes import ceil_div, typical
+from relayq.kernels.builder import Builder, Memory, constant, first_lanes, is_fixed, shuffle
 from relayq.kernels.cpu.driver import TaskTiles
 from relayq.kernels.cpu.finisher import Block, Finisher, Known
 from relayq.kernels.cpu.isa import Cpu
 from relayq.kernels.cpu.tiles import Blocks, Tiling, merged_pixels, on_pixels, run_length
 from relayq.kernels.kernel import Generator, Knobs, Tiles
-from relayq.kernels.tir import Expr
+from relayq.kernels.tir import Expr, T
 
 # Rows up to this length keep the values that later passes need; longer ones compute them again.
 MAX_KEPT = 1 << 14
@@ -31,18 +32,24 @@ class Rows(Generator):
         isa = machine.isa(k)
         layer = on_pixels(layer, merged_pixels([layer]))
         finisher, (*_, rows, length) = Finisher(layer, isa, inputs, output), layer.shape
-        tiling = Tiling(layer.shape[:-1], 1, run_length(rows, min(ceil_div(RUN_ELEMENTS, length), 16)))
+        tiling = Tiling(
+            layer.shape[:-1], 1, run_length(rows, min(ceil_div(RUN_ELEMENTS, typical(length)), 16))
+        )
 
         def tile(task: Expr) -> None:
-            _Run(finisher, tiling.corner(k, task), tiling.columns).emit()
+            corner = tiling.corner(k, task)
+            _Run(finisher, corner, tiling.columns, k.let(tiling.extent(-1, corner[-1]), "rows")).emit()
 
-        yield TaskTiles(tile, tiling.count, math.prod(layer.shape) * len(layer.program) / isa.lanes, finisher)
+        work = typical(math.prod(layer.shape)) * len(layer.program) / isa.lanes
+        yield TaskTiles(tile, tiling.count, work, finisher)
 
 
 class _Run:
     """Each pass goes over all the rows of a run, so that none waits for the result of the pass before."""
 
-    def __init__(self, finisher: Finisher, corner: list[Expr], rows: int) -> None:
+    def __init__(self, finisher: Finisher, corner: list[Expr], rows: int, present: Expr) -> None:
+        """It has room for so many `rows`, of which some are `present`."""
+        self.present = present
         self.finisher, self.k, self.lanes = finisher, finisher.k, finisher.isa.lanes
         self.corner, self.rows, self.length = corner, rows, finisher.layer.shape[-1]
         self.blocks = Blocks(self.length, VECTORS, self.lanes)
@@ -63,7 +70,7 @@ class _Run:
 
     def each_row(self) -> Iterator[tuple[Expr, list[Expr], Known]]:
         """Its number, its place, and the values that are the same all along it."""
-        for row in self.k.serial(self.rows, "row"):
+        for row in self.k.serial(self.present, "row"):
             shared = {i: self.k.let(x.load(row * self.lanes, self.lanes)) for i, x in self.by_row.items()}
             yield row, [*self.corner[:-1], self.corner[-1] + row], shared
 
@@ -80,7 +87,7 @@ class _Run:
             wanted
             and epilogue.program[argument].op != "load"
             and argument not in self.kept
-            and self.length <= MAX_KEPT
+            and typical(self.length) <= MAX_KEPT
         )
 
     def accumulate(self, step: int) -> Memory:
@@ -103,7 +110,9 @@ class _Run:
                     value = self.finisher.evaluate(argument, known, [*pixel, channel], width)
                     if values:
                         k.store(values, row * self.pitch + channel, value)
-                    if width < lanes:
+                    if not is_fixed(width):
+                        value = T.Select(first_lanes(width, lanes), value, neutral)
+                    elif width < lanes:
                         value = shuffle([value, neutral], [i + lanes * (i >= width) for i in range(lanes)])
                     k.store(partial, j % count, combine(partial.load(j % count), value))
             k.store(totals, row * lanes, reduce(combine, map(partial.load, range(count))))

@@ -11,7 +11,7 @@ The weights stay 8-bit in the module and in memory. Each thread transforms them 
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
@@ -20,7 +20,18 @@ from relayq.errors import RelayqError
 from relayq.graph import build as b
 from relayq.graph.layer import Layer, arguments_of, with_arguments
 from relayq.graph.node import Node, Window
-from relayq.kernels.builder import Builder, Memory, ceil_div, constant, convert, index, lanes_of, minimum
+from relayq.graph.sizes import bounds, ceil_div, is_open, typical
+from relayq.kernels.builder import (
+    Builder,
+    Memory,
+    constant,
+    convert,
+    index,
+    is_fixed,
+    lanes_of,
+    maximum,
+    minimum,
+)
 from relayq.kernels.cpu.driver import TaskTiles
 from relayq.kernels.cpu.finisher import Block, Finisher
 from relayq.kernels.cpu.isa import Cpu, Isa, Sse2, wrapping
@@ -133,6 +144,17 @@ class _Plan:
         return total * (1 + 0.1 * (held / CACHE_BYTES) ** 2) * (1 + tasks % 2 / tasks / 2)
 
 
+def _planned_for(layer: Layer) -> Layer:
+    """The sizes that costs are counted at.
+
+    Few tiles lose more to a bad choice than many, so an open batch is small.
+    """
+    if not is_open(layer.shape):
+        return layer
+    fixed = typical(layer)
+    return replace(fixed, shape=(max(bounds(layer.shape[0])[0], 1), *fixed.shape[1:]))
+
+
 class Winograd(Generator):
     """Weights are packed as [vectors, pairs of channels, taps, lanes, 2]."""
 
@@ -146,6 +168,7 @@ class Winograd(Generator):
         channels, (_, height, width, filters) = data.view.shape[-1], layer.shape
         if channels < 2 * isa.lanes or channels % 2 or filters % isa.lanes or min(height, width) < TILE:
             return "its channels or pixels do not fill the vectors or the tiles"
+        layer = _planned_for(layer)
         direct = math.prod(layer.shape) * 9 * channels * isa.parts**2 / (8 * isa.lanes)
         return (
             ""
@@ -168,7 +191,7 @@ class Winograd(Generator):
         return with_arguments(node, [node.attrs["layer"].arguments[0], b.transpose(pairs, (0, 3, 2, 1, 4))])
 
     def space(self, layer: Layer, machine: Cpu) -> Space:
-        tiles = Tiling(layer.shape[:-1], TILE, TILE).count
+        tiles = Tiling(_planned_for(layer).shape[:-1], TILE, TILE).count
         return {
             "chunk": tuple(n for n in sizes(tiles, 70) if n >= min(tiles, 6)),
             "group": tuple(range(1, min(tiles, MAX_PIXELS) + 1)),
@@ -177,7 +200,7 @@ class Winograd(Generator):
 
     def _best(self, layer: Layer, machine: Cpu) -> _Plan:
         plans = (
-            _Plan(layer, machine.isa, *knobs)
+            _Plan(_planned_for(layer), machine.isa, *knobs)
             for knobs in itertools.product(*self.space(layer, machine).values())
         )
         return min((plan for plan in plans if plan.fits), key=lambda plan: plan.cycles)
@@ -198,7 +221,9 @@ class Winograd(Generator):
         blocks = plan.blocks
 
         def tile(task: Expr) -> None:
-            first = k.let(minimum(task // blocks.count * plan.chunk, plan.tiling.count - plan.chunk), "first")
+            chunks = Tiling((1, plan.tiling.count), 1, plan.chunk)
+            first = k.let(chunks.start(-1, task // blocks.count), "first")
+            count = k.let(chunks.extent(-1, first), "count")
             transforms = _Transforms(plan, finisher, first)
             held = k.scratch(1, "int32", "held", first=-1)
             if plan.resident:
@@ -206,29 +231,33 @@ class Winograd(Generator):
                     transforms.load_weights(0, layer.shape[-1] // machine.isa.lanes)
             with k.when(held.load(0) != first):
                 k.store(held, 0, index(first))
-                transforms.load_data()
+                transforms.load_data(count)
             for block in blocks.select(k, task % blocks.count):
                 if not plan.resident:
                     transforms.load_weights(block.vector, len(block.widths))
-                for i in k.serial(ceil_div(plan.chunk, plan.group), "group"):
-                    start = k.let(minimum(i * plan.group, plan.chunk - plan.group), "start")
+                for i in k.serial((count + (plan.group - 1)) // plan.group, "group"):
+                    start = k.let(minimum(i * plan.group, maximum(count - plan.group, 0)), "start")
                     transforms.multiply(block, start, i)
-                    transforms.finish(block, start)
+                    transforms.finish(block, start, minimum(plan.group, count))
 
-        yield TaskTiles(tile, plan.chunks * blocks.count, 2 * plan.cycles, finisher)
+        work = 2 * replace(plan, layer=typical(layer)).cycles
+        yield TaskTiles(tile, plan.chunks * blocks.count, work, finisher)
 
 
 @dataclass(frozen=True)
 class _Square:
-    """`size` by `size` vectors in memory."""
+    """`size` by `size` vectors in memory. Rows and columns beyond the `last` ones repeat those."""
 
     memory: Memory
     start: Expr
     row_stride: int
     column_stride: int
     size: int
+    last: Sequence[Expr] = ()
 
     def at(self, row: Expr, column: Expr) -> Expr:
+        if not all(map(is_fixed, self.last)):
+            row, column = map(minimum, (row, column), self.last)
         return self.start + row * self.row_stride + column * self.column_stride
 
     def load(self, row: Expr, column: Expr, lanes: int) -> Expr:
@@ -274,15 +303,16 @@ class _Transforms:
             for j, value in enumerate(row):
                 self.k.store(memory, start + (i * POINTS + j) * stride, value)
 
-    def load_data(self) -> None:
+    def load_data(self, count: Expr) -> None:
         k, plan, width = self.k, self.plan, 2 * self.lanes
         operand = plan.layer.arguments[0]
         memory, (row, column) = self.finisher.inputs[operand.source], operand.view.strides[1:3]
-        for tile in k.serial(plan.chunk, "tile"):
+        for tile in k.serial(count, "tile"):
             corner = plan.tiling.corner(k, self.first + tile)
+            last = [k.let(plan.tiling.extent(axis, corner[axis]) + 1, "last") for axis in (-2, -1)]
             for vector in k.serial(ceil_div(plan.channels, width), "vector"):
                 channel = minimum(vector * width, plan.channels - width)
-                source = _Square(memory, operand.view.at([*corner, channel]), row, column, POINTS)
+                source = _Square(memory, operand.view.at([*corner, channel]), row, column, POINTS, last)
                 self.scatter(
                     _transform_data, source, self.data, tile * plan.channels + channel, self.data_stride
                 )
@@ -323,11 +353,11 @@ class _Transforms:
                 )
             sums.park(self.sums, position * self.sums_stride, count * self.lanes)
 
-    def finish(self, block: Block, start: Expr) -> None:
+    def finish(self, block: Block, start: Expr, tiles: Expr) -> None:
         k, lanes, count, stride = self.k, self.lanes, len(block.widths), self.sums_stride
         inverse, shift = (constant(n, "int32", lanes) for n in (INVERSE_OF_9, 6))
         parked = k.scratch(TILE * TILE * count * lanes, "int32", "parked")
-        for tile in k.serial(self.plan.group, "tile"):
+        for tile in k.serial(tiles, "tile"):
             for vector in k.serial(count, "vector"):
                 source = _Square(self.sums, (tile * count + vector) * lanes, POINTS * stride, stride, POINTS)
                 for i, row in self.transform(_transform_sums, source):
@@ -335,4 +365,5 @@ class _Transforms:
                         place = ((i * TILE + j) * count + vector) * lanes
                         k.store(parked, place, wrapping(T.Mul, x, inverse) >> shift)
             corner = self.plan.tiling.corner(k, self.first + start + tile)
-            self.finisher.write_tile(block, corner, TILE, TILE, parked)
+            rows, columns = (self.plan.tiling.extent(axis, corner[axis]) for axis in (-2, -1))
+            self.finisher.write_tile(block, corner, rows, columns, parked, TILE)

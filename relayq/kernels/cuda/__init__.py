@@ -2,6 +2,8 @@
 
 from relayq.graph.layer import Layer
 from relayq.graph.node import Graph
+from relayq.graph.sizes import typical
+from relayq.kernels.arange import Arange
 from relayq.kernels.cuda.conv import ImplicitGemm
 from relayq.kernels.cuda.direct import Concat, Gather, Map, thread_tiles
 from relayq.kernels.cuda.layout import lay_out
@@ -14,8 +16,9 @@ from relayq.kernels.cuda.windows import Windows
 from relayq.kernels.planner import assign_generators
 from relayq.kernels.scatter import Scatter
 
-__all__ = ["SCATTER", "arrange", "finish", "machine_for"]
+__all__ = ["ARANGE", "SCATTER", "arrange", "finish", "machine_for"]
 
+ARANGE = Arange("cuda.arange", 1, thread_tiles)
 SCATTER = Scatter("cuda.scatter", 1, thread_tiles)
 
 
@@ -48,7 +51,7 @@ def _mma(layer: Layer, gpu: Gpu) -> str:
     if not gpu.has_mma:
         return "8-bit tensor cores need sm_80"
     gemm = Gemm.of(layer)
-    suits = _depth(layer) % 16 == 0 and gemm.filters % 8 == 0 and gemm.pixels >= 16
+    suits = _depth(layer) % 16 == 0 and gemm.filters % 8 == 0 and typical(gemm.pixels) >= 16
     return "" if suits else "tensor cores take channels in 16s, filters in 8s and 16 pixels or more"
 
 

@@ -10,11 +10,17 @@ import numpy as np
 from relayq.errors import RelayqError
 from relayq.graph.layer import Layer
 from relayq.graph.node import Node
+from relayq.graph.sizes import always_at_most, ceil_div, common_factor, is_open, typical
 from relayq.graph.view import View
-from relayq.kernels.builder import Builder, Memory, ceil_div, constant, unravel
+from relayq.kernels.builder import Builder, Memory, constant, unravel
 from relayq.kernels.cuda.device import CHUNK_BYTES, Device, all_of, below, clamped
 from relayq.kernels.cuda.driver import BlockTiles
-from relayq.kernels.cuda.layout import constant_argument, with_constant_argument, with_filters_last
+from relayq.kernels.cuda.layout import (
+    constant_argument,
+    has_constant_weights,
+    with_constant_argument,
+    with_filters_last,
+)
 from relayq.kernels.cuda.machine import SECTOR_BYTES, Gpu
 from relayq.kernels.cuda.patches import without_stride
 from relayq.kernels.cuda.products import Products, ThreadProducts, WarpProducts
@@ -49,11 +55,13 @@ class ImplicitGemm(Generator):
         layer: Layer = node.attrs["layer"]
         assert layer.core
         _, weights, fill = layer.arguments
-        has_constant_fill = node.inputs[fill.source].is_const and not fill.view.strides[0]
-        if node.inputs[weights.source].is_const and layer.dtype(weights) == "int8":
+        has_constant_fill = node.inputs[fill.source].is_const and not (
+            fill.view.strides[0] or is_open(fill.view.shape[-1])
+        )
+        if has_constant_weights(node) and layer.dtype(weights) == "int8":
             packed, view = _pack_filters(constant_argument(node, 1), len(layer.shape) - 1)
             node = with_constant_argument(node, 1, packed, view)
-        elif node.inputs[weights.source].is_const and weights.view.shape[-1] % 4:
+        elif has_constant_weights(node) and weights.view.shape[-1] % 4:
             node = with_filters_last(node)
         if has_constant_fill and layer.core.window.padded:
             values = constant_argument(node, 2)[:1].copy()
@@ -62,10 +70,10 @@ class ImplicitGemm(Generator):
         return node
 
     def space(self, layer: Layer, machine: Gpu) -> Space:
-        return choices(self.gemm(layer), machine, self.mma)[1]
+        return choices(self.gemm(typical(layer)), machine, self.mma)[1]
 
     def defaults(self, layer: Layer, machine: Gpu) -> Knobs:
-        return asdict(choices(self.gemm(layer), machine, self.mma)[0])
+        return asdict(choices(self.gemm(typical(layer)), machine, self.mma)[0])
 
     def tiles(
         self, k: Builder, layer: Layer, machine: Gpu, knobs: Knobs, inputs: Sequence[Memory], output: Memory
@@ -132,7 +140,7 @@ class GemmBlock:
     def _finish(self, sums: Memory, column: Expr) -> None:
         """The epilogue for one run of the thread's columns. The slices share out the rows."""
         k, gemm, tiling = self.device.k, self.gemm, self.tiling
-        lanes = math.gcd(self.run_length, gemm.filters)
+        lanes = common_factor(self.run_length, gemm.filters)
         first = self._filter(self.products.x, column)
         for offset in range(0, self.run_length, lanes):
             with k.when(below(first + offset, gemm.filters, self.filter_reach)):
@@ -232,4 +240,4 @@ def _as_rows(view: View, axes: int, size: int) -> View | None:
     rows = View((*view.shape[:-axes], *[1] * (axes - 1), length), (*view.strides[:-1], 1), view.offset)
     in_order = View(view.shape[-axes:], View.dense(padded).strides).strides == view.strides[-axes:]
     last = rows.at([n - 1 if stride > 0 else 0 for n, stride in zip(rows.shape, rows.strides, strict=True)])
-    return rows if in_order and last < size else None
+    return rows if in_order and always_at_most(last, size - 1) else None

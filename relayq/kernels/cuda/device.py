@@ -2,8 +2,9 @@
 
 from collections.abc import Callable, Sequence
 
+from relayq.graph.sizes import Size, always_at_most, ceil_div, is_open
 from relayq.kernels.arithmetic import Arithmetic, Combine
-from relayq.kernels.builder import Builder, ceil_div, constant, convert, element_of, index, unravel
+from relayq.kernels.builder import Builder, constant, convert, divided, element_of, index, unravel
 from relayq.kernels.cuda.machine import WARP
 from relayq.kernels.tir import Expr, T
 
@@ -48,6 +49,8 @@ class Device:
 
     def divide(self, value: Expr, divisor: int, reach: int) -> tuple[Expr, Expr]:
         """Quotient and remainder, for main loops. Below a small `reach`, a multiply and a shift are exact."""
+        if is_open((divisor, reach)):
+            return divided(value, divisor)
         if isinstance(value, int) or divisor.bit_count() == 1 or max(reach, divisor) > 1 << 14:
             return value // divisor, value % divisor
         shift = (reach * divisor - 1).bit_length()
@@ -62,7 +65,7 @@ class Device:
 
         ptxas would work it out again at each step of a loop, but cannot once it has been through a shuffle.
         """
-        return value if isinstance(value, int) else self.k.let(self._shuffled(value, 0), "kept")
+        return value if isinstance(value, int | Size) else self.k.let(self._shuffled(value, 0), "kept")
 
     def _shuffled(self, value: Expr, distance: int) -> Expr:
         return self.value(element_of(value), "__shfl_xor_sync", -1, value, distance, pure=False)
@@ -164,9 +167,9 @@ def either(condition: Expr, first: Expr, second: Expr) -> Expr:
 
 def below(value: Expr, limit: int, reach: int) -> Expr:
     """`value < limit`, for a value that is known to be below `reach`."""
-    return True if reach <= limit else index(value) < limit
+    return True if always_at_most(reach, limit) else index(value) < limit
 
 
 def clamped(value: Expr, limit: int, reach: int) -> Expr:
     """A value below `reach`, held below `limit`, so that threads past the end read valid memory."""
-    return value if reach <= limit else T.min(index(value), index(limit - 1))
+    return value if always_at_most(reach, limit) else T.min(index(value), index(limit - 1))

@@ -6,8 +6,9 @@ from collections.abc import Callable, Iterator, Sequence
 
 from relayq.graph.layer import Layer
 from relayq.graph.node import Shape
+from relayq.graph.sizes import ceil_div, common_factor, typical
 from relayq.graph.view import View
-from relayq.kernels.builder import Builder, Memory, ceil_div, unravel
+from relayq.kernels.builder import Builder, Memory, index, unravel
 from relayq.kernels.cuda.device import Device, all_of, below
 from relayq.kernels.cuda.driver import BlockTiles
 from relayq.kernels.cuda.machine import Gpu
@@ -44,7 +45,7 @@ def lanes_for(layer: Layer, *boundaries: int) -> int:
         any(view.strides[-1] == 1 and any(view.strides[:-1]) for view in views)
         or math.prod(layer.shape[:-1]) == 1
     )
-    return 4 if adjacent and math.gcd(4, layer.shape[-1], *boundaries) == 4 else 1
+    return 4 if adjacent and common_factor(4, layer.shape[-1], *boundaries) == 4 else 1
 
 
 def block_size(items: int, gpu: Gpu) -> int:
@@ -78,7 +79,7 @@ class Direct(Generator):
         return {"threads": BLOCK_SIZES}
 
     def defaults(self, layer: Layer, machine: Gpu) -> Knobs:
-        return {"threads": block_size(math.prod(layer.shape) // 4, machine)}
+        return {"threads": block_size(typical(math.prod(layer.shape)) // 4, machine)}
 
     def tiles(
         self, k: Builder, layer: Layer, machine: Gpu, knobs: Knobs, inputs: Sequence[Memory], output: Memory
@@ -124,7 +125,7 @@ class Concat(Direct):
         values = k.allocate(lanes, tensors.arguments[0].dtype, "piece")
         for piece in tensors.arguments:
             end = start + piece.view.shape[axis]
-            with k.when(all_of([at[axis] >= start, at[axis] < end])):
+            with k.when(all_of([index(at[axis]) >= start, index(at[axis]) < end])):
                 for lane, value in enumerate(
                     piece.load([*at[:axis], at[axis] - start, *at[axis + 1 :]], lanes)
                 ):

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import tvm
 
+from relayq.graph.sizes import bounds
 from relayq.kernels import tir
 from relayq.kernels.builder import Builder, index
 from relayq.kernels.cuda import intrinsics
@@ -32,9 +33,9 @@ class BlockTiles:
                 (device.thread, "threadIdx.x", self.threads),
                 (device.block, "blockIdx.x", self.count),
             ):
-                axis = T.IterVar(tvm.ir.Range(0, extent), variable, T.IterVar.ThreadIndex, tag)
+                axis = T.IterVar(tvm.ir.Range(0, index(extent)), variable, T.IterVar.ThreadIndex, tag)
                 body = T.AttrStmt(axis, "thread_extent", index(extent), body)
             return body
 
-        with k.scope(as_kernel):
+        with k.when(bounds(self.count)[0] > 0 or index(self.count) > 0), k.scope(as_kernel):
             self.tile(device)

@@ -13,6 +13,7 @@ import numpy as np
 from relayq.graph import build as b
 from relayq.graph.layer import Layer, Operand
 from relayq.graph.node import Graph, Node, Shape, TensorType
+from relayq.graph.sizes import always_at_most, coordinates, is_open, sizes_in, typical
 from relayq.graph.view import View
 from relayq.kernels.cuda.machine import SECTOR_BYTES, Gpu
 
@@ -39,10 +40,12 @@ class Planes:
     def convert(self, view: View) -> View | None:
         """The view of the same elements here, if it walks channels by its last axis and by no other."""
         channels, pixels = self.shape[-1], math.prod(self.shape[1:-1])
-        sample, pixel, channel = (
-            int(i) for i in np.unravel_index(view.offset, (self.shape[0], pixels, channels))
-        )
-        if not view.is_channel_last or channel % self.block or channel + view.shape[-1] > channels:
+        sample, pixel, channel = coordinates(view.offset, (self.shape[0], pixels, channels))
+        if (
+            not view.is_channel_last
+            or channel % self.block
+            or not always_at_most(channel + view.shape[-1], channels)
+        ):
             return None
         strides, lowest, highest = [], pixel, pixel
         for extent, stride in zip(view.shape[:-1], view.strides[:-1], strict=True):
@@ -50,8 +53,8 @@ class Planes:
                 return None
             moves = 0 if stride % (channels * pixels) == 0 else stride // channels
             strides.append(moves * self.block or stride)
-            lowest, highest = lowest + min(0, moves * (extent - 1)), highest + max(0, moves * (extent - 1))
-        if lowest < 0 or highest >= pixels:
+            lowest, highest = lowest + min(0, moves) * (extent - 1), highest + max(0, moves) * (extent - 1)
+        if not (always_at_most(0, lowest) and always_at_most(highest, pixels - 1)):
             return None
         offset = (sample * channels + channel) * pixels + pixel * self.block
         if self.block == 1:
@@ -114,6 +117,8 @@ def _planes(node: Node, graph: Graph, gpu: Gpu) -> Planes | None:
 def _blocks(node: Node, graph: Graph, gpu: Gpu) -> list[int]:
     """Those that are better for a tensor than channel-last, the best first."""
     channels = node.shape[-1]
+    if is_open(channels):
+        return []
     if channels % 4:
         return [1]
     if gpu.has_mma and channels % 16 == 0:
@@ -131,10 +136,15 @@ def _tables(layer: Layer) -> tuple[Operand, ...]:
     return () if images is None else layer.arguments[images:]
 
 
+def has_constant_weights(node: Node) -> bool:
+    weights: Operand = node.attrs["layer"].arguments[1]
+    return node.inputs[weights.source].is_const and not any(sizes_in(weights.view))
+
+
 def constant_argument(node: Node, position: int) -> np.ndarray:
-    """The values of an argument of a layer's core."""
+    """The values of an argument of a layer's core. Only an axis along which they repeat may be open."""
     argument: Operand = node.attrs["layer"].arguments[position]
-    return argument.view.read(node.inputs[argument.source].value)
+    return typical(argument.view).read(node.inputs[argument.source].value)
 
 
 def with_constant_argument(node: Node, position: int, stored: np.ndarray, view: View) -> Node:

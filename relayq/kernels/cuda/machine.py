@@ -44,7 +44,7 @@ _MULTIPROCESSORS = {
 class Gpu:
     arch: int
     register_scope = "local"
-    can_raise = False
+    is_gpu = True
 
     @property
     def has_dp4a(self) -> bool:

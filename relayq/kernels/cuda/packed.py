@@ -7,7 +7,8 @@ from dataclasses import replace
 from relayq.graph.layer import Layer
 from relayq.graph.node import Node
 from relayq.graph.packed import PANEL
-from relayq.kernels.builder import Builder, Memory, ceil_div, constant, convert, index, unravel
+from relayq.graph.sizes import ceil_div, typical
+from relayq.kernels.builder import Builder, Memory, constant, convert, index, unravel
 from relayq.kernels.cuda.conv import GemmBlock, ImplicitGemm
 from relayq.kernels.cuda.device import Device, Words, below, clamped
 from relayq.kernels.cuda.direct import Direct
@@ -57,7 +58,7 @@ class PackedGemv(Generator):
     def decline(self, layer: Layer, machine: Gpu) -> str:
         if reason := unless_op(layer, "packed_matmul"):
             return reason
-        return "it has many tokens" if _gemm(layer).pixels > FEW_TOKENS else ""
+        return "it has many tokens" if typical(_gemm(layer).pixels) > FEW_TOKENS else ""
 
     def space(self, layer: Layer, machine: Gpu) -> Space:
         return {"unroll": (1, 2, 4, 8)}
@@ -70,7 +71,9 @@ class PackedGemv(Generator):
     ) -> Iterator[Tiles]:
         packing, pixels, quads = packing_of(layer), math.prod(layer.shape[:-1]), PANEL // QUAD
         # Enough threads to fill the GPU. They set the order of the sums, so they are no knob.
-        wanted = min(1024 * machine.multiprocessors // (quads * pixels * packing.panels), packing.words // 2)
+        wanted = min(
+            1024 * machine.multiprocessors // (quads * typical(pixels) * packing.panels), packing.words // 2
+        )
         slices = 1 << min(max(wanted, 8), 128).bit_length() - 1
         turns = ceil_div(packing.words, slices)
         unroll = min(knobs["unroll"], turns)

@@ -13,10 +13,10 @@ import numpy as np
 from relayq.graph import build as b
 from relayq.graph.layer import Layer, Operand, with_arguments
 from relayq.graph.node import Node, Shape, TensorType, Window
+from relayq.graph.sizes import ceil_div, is_open
 from relayq.graph.view import View
-from relayq.kernels.builder import ceil_div
 from relayq.kernels.cuda.device import CHUNK_BYTES
-from relayq.kernels.cuda.layout import constant_argument
+from relayq.kernels.cuda.layout import constant_argument, has_constant_weights
 
 
 def without_stride(node: Node) -> Node:
@@ -57,9 +57,10 @@ def _suits(node: Node) -> bool:
         data.view.is_dense
         and layer.dtype(data) in b.INT8_TYPES
         and data.view.shape[-1] < 4
-        and node.inputs[weights.source].is_const
+        and has_constant_weights(node)
         and (len(weights.view.shape), layer.core.groups, window.dilation) == (4, 1, (1, 1))
         and all(stride in (2, 4, 8, 16, 32) for stride in window.strides)
+        and not is_open(data.view.shape[1:3])
         and not any(np.mod(data.view.shape[1:3], window.strides))
     )
 

@@ -5,7 +5,8 @@ from collections.abc import Iterator, Sequence
 
 from relayq.graph import build as b
 from relayq.graph.layer import Layer
-from relayq.kernels.builder import Builder, Memory, ceil_div, constant, unravel
+from relayq.graph.sizes import ceil_div, typical
+from relayq.kernels.builder import Builder, Memory, constant, unravel
 from relayq.kernels.cuda.device import Device, all_of, below, clamped
 from relayq.kernels.cuda.direct import lanes_for
 from relayq.kernels.cuda.driver import BlockTiles
@@ -27,7 +28,13 @@ class Rows(Generator):
         lanes, rows = lanes_for(layer), math.prod(layer.shape[:-1])
         runs = layer.shape[-1] // lanes
         # A warp a row needs no barrier. Take more only where the rows are too few to fill the GPU.
-        wanted = min(max(WARP, 512 * machine.multiprocessors // rows), max(WARP, runs // 2), runs, 512)
+        usual_rows, usual_runs = typical((rows, runs))
+        wanted = min(
+            max(WARP, 512 * machine.multiprocessors // usual_rows),
+            max(WARP, usual_runs // 2),
+            usual_runs,
+            512,
+        )
         width = 1 << wanted.bit_length() - 1
         threads = max(width, 128)
         per_block, turns = threads // width, ceil_div(runs, width)

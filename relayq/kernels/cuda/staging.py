@@ -12,7 +12,8 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from relayq.graph.node import Shape
-from relayq.kernels.builder import ceil_div, constant, index, unravel
+from relayq.graph.sizes import ceil_div, common_factor, is_open
+from relayq.kernels.builder import constant, index, unravel
 from relayq.kernels.cuda.device import Words, all_of, below, either
 from relayq.kernels.cuda.layout import adjacent_channels
 from relayq.kernels.cuda.tensor import GpuTensor, Index
@@ -69,7 +70,9 @@ class StagedMatrix:
         self.per_chunk = 4 * self.per_word
         self.words_per_tap = ceil_div(depth, self.per_word)
         self.words = self.words_per_tap * math.prod(window)
-        self.run = 1 if depth % self.per_word else math.gcd(4, self.words_per_tap)  # words that share a tap
+        self.run = (
+            1 if depth % self.per_word else common_factor(4, self.words_per_tap)
+        )  # words that share a tap
         # Where all taps have the same word of fill, a thread reads it just once.
         self._only_fill: Words = []
         if fill and self.words_per_tap == 1 and not any(fill.view.strides[:-1]):
@@ -106,7 +109,7 @@ class StagedMatrix:
         """The place of a run of a row, and its first channel there."""
         # Runs come in groups that cross neither a step nor a tap. A group's runs share the divisions.
         runs_per_tap = self.words_per_tap // self.run
-        size = math.gcd(runs_per_tap, position.width)
+        size = common_factor(runs_per_tap, position.width)
         groups = position.width // size
         group, run = unravel(position.within, (groups, size))
         shape = (*self.window, runs_per_tap // size)
@@ -151,7 +154,10 @@ class StagedMatrix:
         at, last = [*at, self.first_channel + channel], self.depth % self.per_word
         if not last:
             return tensor.words(at, count * self.per_word, self.device.fetch)
-        present = [i < last or (self.depth > 4 and channel + i < self.depth) for i in range(4)]
+        if is_open(last):
+            present = [index(channel + i) < self.depth for i in range(4)]
+        else:
+            present = [i < last or (self.depth > 4 and index(channel + i) < self.depth) for i in range(4)]
         zero = constant(0, tensor.dtype)
         return self.device.pack(
             [either(there, tensor.element(at, i), zero) for i, there in enumerate(present)]
@@ -254,7 +260,7 @@ class Pipeline:
             self.device.write(self._stage(step) + share.slot, [self.registers[i].load(j) for j in range(4)])
 
     def _each(self, shares: Sequence[Share], step: Expr) -> Iterator[Share]:
-        k, exists = self.device.k, step < self.steps
+        k, exists = self.device.k, (index(step) if is_open(self.steps) else step) < self.steps
         if shares and exists is not False:
             with k.when(exists):
                 for share in shares:

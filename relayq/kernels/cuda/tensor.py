@@ -9,6 +9,7 @@ import numpy as np
 
 from relayq.graph.layer import Layer, Operand
 from relayq.graph.node import Shape, Window
+from relayq.graph.sizes import is_open
 from relayq.graph.view import View
 from relayq.kernels.builder import Memory
 from relayq.kernels.cuda.device import CHUNK_BYTES, Device, Words, all_of, either
@@ -147,7 +148,7 @@ def is_inside(device: Device, window: Window, extents: Shape, place: Index) -> E
     """Whether a pixel that the window sees is in the image, and not in its padding."""
     inside = []
     for coordinate, padding, extent in zip(place, window.padding, extents, strict=True):
-        if isinstance(coordinate, int):
+        if isinstance(coordinate, int) and not is_open(extent):
             inside.append(0 <= coordinate < extent)
         elif any(padding):
             inside.append(device.value("bool", "rq_within", coordinate, extent))

@@ -8,7 +8,8 @@ import math
 from dataclasses import dataclass, fields
 
 from relayq.graph.layer import Layer
-from relayq.kernels.builder import ceil_div, index
+from relayq.graph.sizes import ceil_div, typical
+from relayq.kernels.builder import index
 from relayq.kernels.cuda.device import CHUNK_BYTES
 from relayq.kernels.cuda.layout import adjacent_channels
 from relayq.kernels.cuda.machine import SHARED_BYTES, WARP, Gpu
@@ -55,7 +56,7 @@ class Gemm:
         depth, is_float = weights.view.shape[-1], layer.dtype(data) == "float32"
         per_word = 1 if is_float else 4
         samples = weights.view.shape[0] if len(weights.view.shape) > len(layer.shape) else 1
-        loads = 16 if depth % per_word else ceil_div(4 * per_word, adjacent_channels(data.view))
+        loads = 16 if depth % per_word else ceil_div(4 * per_word, typical(adjacent_channels(data.view)))
         addresses = 4 if depth % (4 * per_word) else 1
         return Gemm(
             samples,

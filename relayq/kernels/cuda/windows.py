@@ -10,12 +10,13 @@ import numpy as np
 from relayq.graph import build as b
 from relayq.graph.layer import Layer, Operand
 from relayq.graph.node import Node
+from relayq.graph.sizes import ceil_div, typical
 from relayq.graph.view import View
-from relayq.kernels.builder import Builder, Memory, ceil_div, constant, convert, unravel
+from relayq.kernels.builder import Builder, Memory, constant, convert, index, unravel
 from relayq.kernels.cuda.device import Device, all_of, below, clamped
 from relayq.kernels.cuda.direct import BLOCK_SIZES, Items, block_size, lanes_for
 from relayq.kernels.cuda.driver import BlockTiles
-from relayq.kernels.cuda.layout import with_filters_last
+from relayq.kernels.cuda.layout import has_constant_weights, with_filters_last
 from relayq.kernels.cuda.machine import SECTOR_BYTES, Gpu
 from relayq.kernels.cuda.tensor import Index, LayerTensors, is_inside, seen_by
 from relayq.kernels.kernel import Generator, Knobs, Space, Tiles
@@ -47,8 +48,8 @@ class Windows(Generator):
         layer: Layer = node.attrs["layer"]
         assert layer.core
         if self.op == "pool":
-            return by_bands(node) if layer.core.window.taps > LONGEST_WINDOW else node
-        return with_filters_last(node) if node.inputs[layer.arguments[1].source].is_const else node
+            return by_bands(node) if typical(layer.core.window.taps) > LONGEST_WINDOW else node
+        return with_filters_last(node) if has_constant_weights(node) else node
 
     def space(self, layer: Layer, machine: Gpu) -> Space:
         return {"threads": BLOCK_SIZES, "rows": _row_counts(layer)} if _is_small(layer) else {}
@@ -56,7 +57,7 @@ class Windows(Generator):
     def defaults(self, layer: Layer, machine: Gpu) -> Knobs:
         if not _is_small(layer):
             return {}
-        items = math.prod(layer.shape) // _lanes(layer)
+        items = typical(math.prod(layer.shape)) // _lanes(layer)
         rows = max(n for n in _row_counts(layer) if n == 1 or items // n >= 512 * machine.multiprocessors)
         return {"threads": block_size(items // rows, machine), "rows": rows}
 
@@ -68,7 +69,7 @@ class Windows(Generator):
         # In the order of the data, of which a thread loads more than it stores.
         items = Items(layer.shape, tuple(steps), _order(layer))
         threads = knobs.get("threads", SPLIT_THREADS)
-        slices = 1 if _is_small(layer) else _slices(layer, items.count, machine)
+        slices = 1 if _is_small(layer) else _slices(layer, typical(items.count), machine)
         per_block = threads // slices
         blocks = ceil_div(items.count, per_block)
 
@@ -152,7 +153,7 @@ class _Thread:
         place = seen_by(self.window, at[1:-1], tap)
         inside = is_inside(self.tensors.device, self.window, self.data.view.shape[1:-1], place)
         if checked:
-            inside = all_of([inside, place[0] < self.data.view.shape[1]])
+            inside = all_of([inside, index(place[0]) < self.data.view.shape[1]])
         values = self.data.load([at[0], *place, at[-1] // self.multiplier], self.lanes, inside, fill)
         return [convert(value, self.dtype) for value in values]
 
@@ -216,4 +217,4 @@ def _slices(layer: Layer, items: int, gpu: Gpu) -> int:
     wanted = 512 * gpu.multiprocessors // items
     if not channel_last and math.prod(layer.shape[1:-1]) == 1:
         wanted = max(wanted, 8)
-    return 1 << max(1, min(most, wanted, layer.core.window.taps // 2)).bit_length() - 1
+    return 1 << max(1, min(most, wanted, typical(layer.core.window.taps) // 2)).bit_length() - 1

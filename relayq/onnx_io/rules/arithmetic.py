@@ -8,16 +8,13 @@ import numpy as np
 
 from relayq.graph import Node, Window, compose, integers
 from relayq.graph import build as b
+from relayq.graph.conditions import require_at_least
 from relayq.graph.rules import Declined
+from relayq.graph.sizes import bounds
 from relayq.onnx_io.call import INTEGERS, OnnxCall, rule
 
 BINARY = {"Add": "add", "Sub": "sub", "Mul": "mul", "Div": "div", "Sum": "add", "Max": "max", "Min": "min"}
 REDUCTIONS = {"ReduceSum": "sum", "ReduceMax": "max", "ReduceMin": "min", "ReduceMean": "mean"}
-
-
-def _floor(x: Node) -> Node:
-    nearest = b.elementwise("round", x)
-    return b.elementwise("select", b.sub(nearest, x), b.sub(nearest, 1.0), nearest)
 
 
 def _mish(x: Node) -> Node:
@@ -35,8 +32,8 @@ UNARY: dict[str, Callable[..., Node]] = {
     },
     "Neg": lambda x: b.mul(x, -1.0),
     "Reciprocal": lambda x: b.div(1.0, x),
-    "Floor": _floor,
-    "Ceil": lambda x: b.mul(_floor(b.mul(x, -1.0)), -1.0),
+    "Floor": compose.floor,
+    "Ceil": compose.ceiling,
     "Mish": _mish,
     "Softplus": compose.softplus,
     "Sign": lambda x: b.elementwise("select", x, 1.0, b.elementwise("select", b.mul(x, -1.0), -1.0, x)),
@@ -128,8 +125,9 @@ def reduction(call: OnnxCall) -> Node:
 def arg_extreme(call: OnnxCall) -> Node:
     x = b.cast(call.tensor(0), "float32") if call.source(0).dtype in b.INT8_TYPES else call.real(0)
     axis, last = call.attrs["axis"] % x.rank, bool(call.attrs.get("select_last_index"))
-    if x.shape[axis] > integers.EXACT_IN_FLOAT32:
+    if bounds(x.shape[axis])[0] > integers.EXACT_IN_FLOAT32:
         raise Declined
+    require_at_least(integers.EXACT_IN_FLOAT32, x.shape[axis])
     places = integers.arg_extreme(call.op[3:].lower(), x, axis, last)
     return places if call.attrs["keepdims"] else b.reshape(places, x.shape[:axis] + x.shape[axis + 1 :])
 
@@ -158,7 +156,7 @@ def lp_normalize(call: OnnxCall) -> Node:
 
 
 def _hardmax(x: Node, axis: int) -> Node:
-    places = compose.along(b.const(np.arange(x.shape[axis]), "float32"), axis, x.rank)
+    places = compose.along(b.arange(0, (x.shape[axis],), "float32"), axis, x.rank)
     distance = b.elementwise("abs", b.sub(b.cast(integers.arg_extreme("max", x, axis), "float32"), places))
     return b.elementwise("select", distance, 0.0, 1.0)
 

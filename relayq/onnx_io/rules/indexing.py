@@ -16,8 +16,8 @@ def gather(call: OnnxCall) -> Node:
     axis = call.attrs["axis"] % x.rank
     if indices.is_const:
         n, wanted = x.shape[axis], indices.value
-        assert wanted.min() >= -n and wanted.max() < n, f"an index is out of the range of {n}"
-        return rearrange.take(x, wanted % n, axis)
+        assert int(wanted.min()) >= -n and int(wanted.max()) < n, f"an index is out of the range of {n}"
+        return rearrange.take(x, wanted, axis)
     y = b.gather(x, indices, axis)
     is_table = compose.is_weights(x) and x.dtype == "float32" and (x.rank, axis) == (2, 0)
     return y.with_attrs(info=call.info("embedding", x)) if is_table else y

@@ -8,6 +8,7 @@ from dataclasses import replace
 from relayq.graph import Node, Window, compose
 from relayq.graph import build as b
 from relayq.graph.rules import Declined
+from relayq.graph.sizes import most
 from relayq.onnx_io.call import OnnxCall, rule
 
 
@@ -28,7 +29,7 @@ def sliding_window(call: OnnxCall, size: Sequence[int], x: Node) -> Window:
     window = _window(call, size)
     if call.attrs["auto_pad"].startswith("SAME"):
         axes = zip(x.shape[2:], window.strides, window.span, strict=True)
-        window = _shared_out(call, window, [max((n - 1) // s * s + span - n, 0) for n, s, span in axes])
+        window = _shared_out(call, window, [most((n - 1) // s * s + span - n, 0) for n, s, span in axes])
     return window
 
 
@@ -55,8 +56,8 @@ def conv_transpose(call: OnnxCall) -> Node:
     if "output_shape" in call.attrs or call.attrs["auto_pad"].startswith("SAME"):
         wanted = call.attrs.get("output_shape", [n * stride for n, stride, _, _ in axes])[-rank:]
         full = [(n - 1) * stride + span + more for n, stride, span, more in axes]
-        window = _shared_out(call, window, [max(n - m, 0) for n, m in zip(full, wanted, strict=True)])
-        extra = [more + max(m - n, 0) for more, n, m in zip(extra, full, wanted, strict=True)]
+        window = _shared_out(call, window, [most(n - m, 0) for n, m in zip(full, wanted, strict=True)])
+        extra = [more + most(m - n, 0) for more, n, m in zip(extra, full, wanted, strict=True)]
     info = call.info(f"conv{rank}d_transpose", weights)
     x, weights = compose.channels_last(x), compose.channels_last(weights)
     return _biased(call, compose.conv_transpose(x, weights, window, call.attrs["group"], extra, info))

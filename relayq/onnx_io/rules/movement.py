@@ -2,14 +2,19 @@
 
 import itertools
 import math
+from fractions import Fraction
 
 import numpy as np
+from onnx import numpy_helper
 
-from relayq.graph import Node, compose, rearrange
+from relayq.graph import Node, compose, integers, rearrange
 from relayq.graph import build as b
+from relayq.graph.conditions import require_at_least
 from relayq.graph.resize import COORDINATES, resize
 from relayq.graph.rules import Declined
-from relayq.onnx_io.call import OnnxCall, rule
+from relayq.graph.sizes import LARGEST, ceil_div, is_open, most
+from relayq.onnx_io.call import OnnxCall, narrowed, rule
+from relayq.onnx_io.shape_arithmetic import as_objects
 
 
 @rule("Identity", "Dropout", result=None)
@@ -22,12 +27,47 @@ def identity(call: OnnxCall) -> Node:
 
 @rule("Shape", result=None, always=True)
 def shape_of(call: OnnxCall) -> Node:
-    return b.const(call.source(0).shape[call.attrs.get("start") : call.attrs.get("end")], "int64")
+    extents = call.source(0).shape[call.attrs.get("start") : call.attrs.get("end")]
+    return call.context.sizes_as_tensor(as_objects(extents), "int64")
 
 
 @rule("Size", result=None)
 def size_of(call: OnnxCall) -> Node:
-    return b.const(call.source(0).size, "int64")
+    return call.context.sizes_as_tensor(as_objects([call.source(0).size]).reshape(()), "int64")
+
+
+@rule("ConstantOfShape", result=None)
+def constant_of_shape(call: OnnxCall) -> Node:
+    given = call.attrs.get("value")
+    value = b.const(0, "float32") if given is None else b.const(numpy_helper.to_array(given).reshape(()))
+    return narrowed(b.broadcast(call.context.widen(value), call.ints(0)), value.dtype)
+
+
+@rule("Range")
+def steps(call: OnnxCall) -> Node:
+    """Between open sizes."""
+    dtype, values = call.source(0).dtype, [call.context.known(call.source(i)).item() for i in range(3)]
+    if (
+        any(isinstance(x, float) and x % 1 for x in values)
+        or is_open(values[2])
+        or dtype not in ("float32", "int32", "int64")
+    ):
+        raise Declined
+    (start,), (limit,), (delta,) = map(call.ints, range(3))
+    count = most(ceil_div(limit - start, delta), 0)
+    if delta == 1:
+        return b.arange(start, (count,), dtype)
+    distances = b.integer("imul", b.arange(0, (count,), "int64"), delta)
+    return b.cast(b.integer("iadd", distances, start), dtype)
+
+
+@rule("Trilu")
+def triangle(call: OnnxCall) -> Node:
+    x, (diagonal,) = call.tensor(0), call.ints(1) or [0]
+    rows, columns = x.shape[-2:]
+    edge = b.reshape(b.arange(diagonal, (rows,), "int64"), (rows, 1))
+    side = integers.compare(b.arange(0, (columns,), "int64"), edge)
+    return b.select(b.mul(side, -1.0 if call.attrs["upper"] else 1.0), b.const(0, x.dtype), x)
 
 
 @rule("Reshape")
@@ -45,14 +85,18 @@ def flatten(call: OnnxCall) -> Node:
 @rule("Squeeze")
 def squeeze(call: OnnxCall) -> Node:
     x = call.tensor(0)
-    axes = tuple(call.ints(1, "axes"))
-    return b.reshape(x, np.squeeze(np.broadcast_to(0, x.shape), axes or None).shape)
+    axes = [axis % x.rank for axis in call.ints(1, "axes")]
+    for extent in filter(is_open, () if axes else x.shape):  # At 1 it would go, and change the rank.
+        require_at_least(extent, 2)
+    dropped = axes or [axis for axis, n in enumerate(x.shape) if n == 1]
+    return b.reshape(x, [n for axis, n in enumerate(x.shape) if axis not in dropped])
 
 
 @rule("Unsqueeze")
 def unsqueeze(call: OnnxCall) -> Node:
     x = call.tensor(0)
-    return b.reshape(x, np.expand_dims(np.broadcast_to(0, x.shape), call.ints(1, "axes")).shape)
+    added, extents = np.expand_dims(np.empty((0,) * x.rank), call.ints(1, "axes")).shape, iter(x.shape)
+    return b.reshape(x, [n or next(extents) for n in added])
 
 
 @rule("Transpose")
@@ -76,7 +120,7 @@ def concat(call: OnnxCall) -> Node:
     pieces = [call.tensor(i) for i in range(len(call.sources)) if call.source(i).size]
     axis = call.attrs.get("axis", 1) % pieces[0].rank
     others = {piece.shape[:axis] + piece.shape[axis + 1 :] for piece in pieces}
-    assert len(others) == 1, "the pieces differ on another axis"
+    assert len(others) == 1 or any(map(is_open, others)), "the pieces differ on another axis"
     return b.concat(pieces, axis)
 
 
@@ -84,7 +128,7 @@ def concat(call: OnnxCall) -> Node:
 def split(call: OnnxCall) -> list[Node]:
     x, axis = call.tensor(0), call.attrs.get("axis", 0)
     parts = len(call.wanted)
-    lengths = call.ints(1, "split") or [math.ceil(x.shape[axis] / parts)] * parts
+    lengths = call.ints(1, "split") or [ceil_div(x.shape[axis], parts)] * parts
     edges = itertools.pairwise([0, *itertools.accumulate(lengths)])
     return [b.slice_axis(x, axis, start, stop) for start, stop in edges]
 
@@ -95,7 +139,11 @@ def strided_slice(call: OnnxCall) -> Node:
     axes, steps = call.ints(3, "axes") or range(len(starts)), call.ints(4) or [1] * len(starts)
     slices = [slice(None)] * x.rank
     for axis, start, end, step in zip(axes, starts, ends, steps, strict=True):
-        slices[axis] = slice(max(start, -x.shape[axis]), end, step)
+        if is_open(x.shape[axis]):  # Exporters write the largest integers for "all the way".
+            is_whole = not is_open(end) and end * step >= LARGEST * abs(step)
+            slices[axis] = slice(start, None if is_whole else end, step)
+        else:
+            slices[axis] = slice(most(start, -x.shape[axis]), end, step)
     return b.strided_slice(x, slices)
 
 
@@ -103,8 +151,8 @@ def strided_slice(call: OnnxCall) -> Node:
 def pad(call: OnnxCall) -> Node:
     x, amounts = call.tensor(0), call.ints(1, "pads")
     axes = call.ints(3) or range(x.rank)
-    sides = np.zeros((x.rank, 2), "int64")
-    sides[list(axes)] = np.reshape(amounts, (2, -1)).T
+    sides = np.zeros((x.rank, 2), object)
+    sides[list(axes)] = as_objects(amounts).reshape(2, -1).T
     fill = b.reshape(call.tensor(2), ()) if call.has(2) else call.attrs.get("value", 0)
     return rearrange.pad(x, sides, call.attrs["mode"], fill)
 
@@ -125,7 +173,9 @@ def resample(call: OnnxCall) -> Node:
         raise Declined
     x = call.tensor(0) if method == "nearest" else call.real(0)
     scales, sizes = _resize_factors(call, x, modern)
-    spatial = x.rank > 2 and all(scales.get(axis, 1) == 1 for axis in (0, 1))
+    spatial = x.rank > 2 and all(
+        scales.get(axis, 1) == 1 and sizes.get(axis) in (None, x.shape[axis]) for axis in (0, 1)
+    )
     if spatial:
         x = compose.channels_last(x)
         sizes = {axis - 1: n for axis, n in sizes.items() if axis > 1}
@@ -143,6 +193,8 @@ def resample(call: OnnxCall) -> Node:
 def _resize_factors(call: OnnxCall, x: Node, modern: bool) -> tuple[dict[int, float], dict[int, int]]:
     """The scale and the new extent of each axis, of which the node gives one or the other."""
     axes = [axis % x.rank for axis in call.attrs.get("axes", range(x.rank))]
+    if x.is_open or is_open(call.ints(3)):
+        return _open_resize_factors(call, {axis: x.shape[axis] for axis in axes}, modern)
     old = np.array([x.shape[axis] for axis in axes], "float32")
     if sizes := call.ints(3):
         scales, new = np.divide(sizes, old, dtype="float64"), np.array(sizes)
@@ -153,3 +205,19 @@ def _resize_factors(call: OnnxCall, x: Node, modern: bool) -> tuple[dict[int, fl
         scales = np.asarray(call.constant(2 if modern else 1, "scales"), "float32")
         new = np.floor(scales * old)
     return dict(zip(axes, scales.tolist(), strict=True)), dict(zip(axes, map(int, new), strict=True))
+
+
+def _open_resize_factors(
+    call: OnnxCall, old: dict[int, int], modern: bool
+) -> tuple[dict[int, float], dict[int, int]]:
+    """There are no scales if the node gives the extents."""
+    if sizes := call.ints(3):
+        if call.attrs.get("keep_aspect_ratio_policy", "stretch") != "stretch":
+            raise Declined
+        return {}, dict(zip(old, sizes, strict=True))
+    scales = dict(
+        zip(old, np.asarray(call.constant(2 if modern else 1, "scales"), "float32").tolist(), strict=True)
+    )
+    # As the fraction that it stands for: in float32, 0.7 times 10 is 7.
+    ratios = {axis: Fraction(scale).limit_denominator(1000) for axis, scale in scales.items()}
+    return scales, {axis: n * ratios[axis].numerator // ratios[axis].denominator for axis, n in old.items()}

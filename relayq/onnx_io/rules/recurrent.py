@@ -8,6 +8,7 @@ from relayq.graph import Node, compose
 from relayq.graph import build as b
 from relayq.graph.recurrent import ACTIVATIONS, Cell, Operands, scan
 from relayq.graph.rules import Declined
+from relayq.graph.sizes import is_open
 from relayq.onnx_io.call import OnnxCall, rule
 
 X, W, R, BIAS, LENGTHS, INITIAL_H, INITIAL_C, PEEPHOLES = range(8)
@@ -25,7 +26,7 @@ def recurrent(call: OnnxCall) -> list[Node]:
 
     def optional(position: int, *shape: int) -> Node:
         if not call.has(position):
-            return b.const(np.zeros(shape, "float32"))
+            return compose.filled(shape, np.float32(0))
         return time_major(position) if position in (INITIAL_H, INITIAL_C) else call.real(position)
 
     x, kind = time_major(X), call.op.lower()
@@ -38,7 +39,8 @@ def recurrent(call: OnnxCall) -> list[Node]:
     gates = compose.dense(b.reshape(x, (1, -1, depth)), projection, info)
     gates = b.reshape(b.add(gates, b.reshape(bias, (-1,))), (steps, samples, -1))
     positions = (INITIAL_H, INITIAL_C) if kind == "lstm" else (INITIAL_H,)
-    initial = [optional(position, directions, samples, width) for position in positions]
+    shape = directions, samples, width
+    initial = [b.conformed(optional(position, *shape), shape) for position in positions]
     active = _active_steps(call, steps, samples)
 
     sequences, finals = [], []
@@ -68,7 +70,7 @@ def recurrent(call: OnnxCall) -> list[Node]:
 
 
 def _row(x: Node, index: int) -> Node:
-    return b.slice_axis(x, 0, index, index + 1)
+    return b.window_of(x, 0, index, 1) if is_open(index) else b.slice_axis(x, 0, index, index + 1)
 
 
 def _biases(call: OnnxCall, both: Node, width: int) -> tuple[Node, Node]:
@@ -84,9 +86,9 @@ def _biases(call: OnnxCall, both: Node, width: int) -> tuple[Node, Node]:
 def _active_steps(call: OnnxCall, steps: int, samples: int) -> Node:
     """1 at the steps within each sample's length, and 0 after them."""
     if not call.has(LENGTHS):
-        return b.const(np.ones((steps, samples, 1), "float32"))
+        return compose.filled((steps, samples, 1), np.float32(1))
     lengths = b.reshape(b.cast(call.tensor(LENGTHS), "float32"), (samples, 1))
-    return compose.clip(b.sub(lengths, np.arange(steps).reshape(-1, 1, 1)), 0.0, 1.0)
+    return compose.clip(b.sub(lengths, b.reshape(b.arange(0, (steps,), "float32"), (steps, 1, 1))), 0.0, 1.0)
 
 
 def _cells(call: OnnxCall, directions: int) -> list[Cell]:

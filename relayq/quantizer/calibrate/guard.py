@@ -14,6 +14,7 @@ import numpy as np
 
 from relayq.errors import RelayqError
 from relayq.graph.node import Graph
+from relayq.graph.sizes import at, bind, typical
 from relayq.kernels.jit import BadValue
 from relayq.numerics.error import WORST
 from relayq.passes.marks import FOR_RUNTIMES
@@ -177,12 +178,14 @@ class Guard:
 
     @cached_property
     def _macs(self) -> dict[int, int]:
-        return {order: sum(layer.info.macs for layer in layers) for order, layers in self.layers.items()}
+        return {
+            order: sum(typical(layer.info.macs) for layer in layers) for order, layers in self.layers.items()
+        }
 
     @cached_property
     def _cost(self) -> dict[int, float]:
         def moved(layer: QuantizedLayer) -> int:
-            return layer.node.size + sum(x.size for x in layer.node.inputs)
+            return typical(layer.node.size + sum(x.size for x in layer.node.inputs))
 
         return {
             order: self._macs[order] + MOVE_COST * sum(map(moved, self.layers[order]))
@@ -204,7 +207,15 @@ class Guard:
             outputs = list(run_on(self.samples[:count], model))
         except BadValue:
             return Verdict(WORST)
-        return self.network.judge.verdict(self.reference[:count], outputs)
+        judge = self.network.judge
+        exact, found = (
+            [
+                list(map(sample.unpadded, values, judge.tensors))
+                for sample, values in zip(self.samples, each, strict=False)
+            ]
+            for each in (self.reference[:count], outputs)
+        )
+        return judge.verdict(exact, found)
 
 
 def _has_default_numerics(layer: QuantizedLayer) -> bool:
@@ -222,7 +233,9 @@ def _as_loaded(compiled: Compiled, graph: Graph) -> Callable[..., Any]:
         given = {**{node.name: array for node, array in zip(inputs, arrays, strict=False)}, **named}
         expected = {node.name: node.shape for node in inputs}
         found = {name: np.shape(array) for name, array in given.items()}
-        if found != expected or len(arrays) + len(named) != len(inputs):
+        has_ranks = found.keys() == expected.keys() and all(len(found[x]) == len(expected[x]) for x in found)
+        values = bind(expected.values(), map(found.__getitem__, expected)) if has_ranks else {}
+        if found != at(expected, values) or len(arrays) + len(named) != len(inputs):
             raise RelayqError(f"metric called the model with inputs {found}, but it takes {expected}.")
         ordered = tuple(np.ascontiguousarray(given[node.name], node.dtype) for node in inputs)
         outputs = compiled(*ordered)[: len(graph.outputs)]

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from relayq.graph.sizes import at, bind
 from relayq.quantizer.calibrate.network import Network, Place, QuantizedLayer
 from relayq.quantizer.calibrate.weights import as_matrices
 from relayq.quantizer.runner import Sample
@@ -26,7 +27,8 @@ def row_width(layer: QuantizedLayer) -> int:
 
 def rows_of(layer: QuantizedLayer, x: np.ndarray, sample: Sample, count: int) -> np.ndarray:
     """[groups, rows, channels of a group * taps]: what up to `count` output pixels read, padding included."""
-    window, outputs = layer.node.attrs["window"], layer.node.shape[:-1]
+    window = at(layer.node.attrs["window"], {**sample.sizes, **bind([layer.node.inputs[0].shape], [x.shape])})
+    outputs = (len(x), *window.output(x.shape[1:-1]))
     chosen = sample.choose(layer.place, math.prod(outputs), count)
     pixels = x.reshape(-1, x.shape[-1])
     if window.taps == 1 and outputs == x.shape[:-1] and not window.padded:
@@ -35,13 +37,15 @@ def rows_of(layer: QuantizedLayer, x: np.ndarray, sample: Sample, count: int) ->
         index, *position = (axis[:, None] for axis in np.unravel_index(chosen, outputs))
         inside = np.ones((len(chosen), window.taps), bool)
         for axis, tap in enumerate(np.unravel_index(np.arange(window.taps), window.size)):
-            at = position[axis] * window.strides[axis] + tap * window.dilation[axis] - window.padding[axis][0]
-            inside &= (at >= 0) & (at < x.shape[axis + 1])
-            index = index * x.shape[axis + 1] + at
+            place = (
+                position[axis] * window.strides[axis] + tap * window.dilation[axis] - window.padding[axis][0]
+            )
+            inside &= (place >= 0) & (place < x.shape[axis + 1])
+            index = index * x.shape[axis + 1] + place
         seen = pixels[index * inside]
         seen[~inside] = 0
-    grouped = seen.reshape(len(chosen), window.taps, layer.groups, -1)
-    return grouped.transpose(2, 0, 3, 1).reshape(layer.groups, len(chosen), -1)
+    grouped = seen.reshape(len(chosen), window.taps, layer.groups, x.shape[-1] // layer.groups)
+    return grouped.transpose(2, 0, 3, 1).reshape(layer.groups, len(chosen), row_width(layer) // layer.groups)
 
 
 class InputRows:
@@ -63,13 +67,21 @@ class InputRows:
         return np.concatenate(self._all_parts(layer, 0), axis=1)
 
     def product(self, layer: QuantizedLayer, weights: np.ndarray | None) -> np.ndarray:
-        """The layer's output for these rows, [groups, rows, filters of a group], without its bias."""
+        """The layer's output for these rows, [groups, rows, filters of a group], without its bias.
+
+        Without constant filters it is flat, since each sample may have other sizes.
+        """
         if layer.has_filters:
             assert weights is not None
             return self.rows(layer) @ as_matrices(layer, weights)
-        rows = np.stack(self._all_parts(layer, 0))
-        filters = np.stack(self._all_parts(layer, 1)) if weights is None else weights[None]
-        return rows @ filters.reshape(len(filters), rows.shape[1], -1, rows.shape[-1]).swapaxes(2, 3)
+        data = self._all_parts(layer, 0)
+        pairs = zip(
+            data, self._all_parts(layer, 1) if weights is None else [weights] * len(data), strict=True
+        )
+        products = (
+            rows @ filters.reshape(len(rows), -1, rows.shape[-1]).swapaxes(1, 2) for rows, filters in pairs
+        )
+        return np.concatenate([product.ravel() for product in products])
 
     def _sources(self, layer: QuantizedLayer) -> Sequence[Sample]:
         """Without constant filters each sample brings its own, so only two are kept."""

@@ -16,6 +16,7 @@ import numpy as np
 
 from relayq.graph.node import Graph, Node
 from relayq.graph.ops import Kind, kind
+from relayq.graph.sizes import is_open
 from relayq.numerics.error import FEWEST_VALUES, SpreadMeter
 
 Outputs = Sequence[Sequence[np.ndarray]]
@@ -136,7 +137,7 @@ def _linear_chain(node: Node) -> list[Node]:
     chain = [node]
     while _only_rearranges(node) or (node.op in ("add", "mul", "div") and node.inputs[1].is_const):
         chain.append(node := node.inputs[0])
-    return chain if node.op == "conv" else []
+    return chain if node.op == "conv" and not is_open(node.shape[-1]) else []
 
 
 def _channel_last(chain: Sequence[Node]) -> Node:

@@ -12,6 +12,7 @@ import numpy as np
 from relayq.config import LayerOptions, QConfig
 from relayq.graph.node import Graph, LayerInfo, Node
 from relayq.graph.recurrent import Operands
+from relayq.graph.sizes import is_open
 from relayq.passes.layer_table import by_index, by_name, layer_table
 from relayq.passes.marks import is_quantized, mark_tensors
 from relayq.passes.simplify import without
@@ -61,6 +62,11 @@ class MarkedTensor:
     producer: LayerInfo | None
     has_other_readers: bool
     required: bool
+
+    @property
+    def channels(self) -> int:
+        """The places of an open last axis share one range."""
+        return 1 if is_open(self.node.shape[-1]) else self.node.shape[-1]
 
 
 class Network:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import asdict, replace
 from typing import Any
 
@@ -11,6 +12,7 @@ from relayq.config import QConfig
 from relayq.errors import RelayqError
 from relayq.files import check_writable
 from relayq.graph.node import Graph, Node
+from relayq.graph.usual_sizes import Call, with_seen_sizes
 from relayq.kernels.jit import Opaque
 from relayq.numerics import Range
 from relayq.passes.attention import is_exponentials
@@ -43,6 +45,7 @@ def calibrate(
         return Simulation(network, Decisions()).graph(), Findings("static")
     if config.save_ranges is not None:
         check_writable(config.save_ranges)
+    seen: Sequence[Call] = ()
     if config.load_ranges is not None:
         if dataset is not None:
             raise RelayqError("load_ranges takes the place of a dataset. Give one or the other.")
@@ -52,11 +55,13 @@ def calibrate(
         decisions, reasons, findings = _without_data(network)
     else:
         with serial_matrix_products():
-            decisions, reasons, findings = _with_data(network, Samples(dataset, graph), opaque)
+            samples = Samples(dataset, graph)
+            decisions, reasons, findings = _with_data(network, samples, opaque)
+            seen = samples.sizes
     if config.save_ranges is not None:
         saved.save(config.save_ranges, network, decisions, reasons)
     final = network.with_float(reasons)
-    return Simulation(final, decisions).graph(), conclude(findings, final)
+    return with_seen_sizes(Simulation(final, decisions).graph(), seen), conclude(findings, final)
 
 
 def _with_data(network: Network, samples: Samples, opaque: Opaque | None) -> Outcome:

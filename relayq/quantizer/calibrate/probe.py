@@ -6,7 +6,7 @@ whatever is simulated, so they are compiled once for calibration and all of the 
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from functools import partial
 from typing import Any
@@ -19,7 +19,7 @@ from relayq.kernels.jit import CompiledGraph, Opaque, compile_graph
 from relayq.passes.realize import realize
 from relayq.quantizer.calibrate.activations import Rounding
 from relayq.quantizer.calibrate.decisions import Decisions, Simulation
-from relayq.quantizer.calibrate.network import Network, Place
+from relayq.quantizer.calibrate.network import MarkedTensor, Network, Place
 from relayq.quantizer.calibrate.segments import SegmentPlanner
 from relayq.quantizer.calibrate.weights import Weights
 from relayq.quantizer.runner import Sample
@@ -43,7 +43,7 @@ class Probe(Simulation):
         network: Network,
         decisions: Decisions,
         only: Collection[int] | None,
-        taps: Collection[Place],
+        taps: Mapping[Place, MarkedTensor],
         shown: Sequence[Place],
         compiler: Callable[[Graph], CompiledGraph],
     ) -> None:
@@ -71,7 +71,12 @@ class Probe(Simulation):
 
     def _run(self, watch: Watcher | None, sample: Sample) -> tuple[Outputs, list[Deferred]]:
         steps: list[Deferred] = []
-        _on_tap.set(watch and (lambda place, x: steps.append(watch(sample, place, x))))
+
+        def on_tap(place: Place, x: np.ndarray) -> None:
+            assert watch
+            steps.append(watch(sample, place, sample.unpadded(x, self._taps[place].node)))
+
+        _on_tap.set(watch and on_tap)
         with np.errstate(all="ignore"):
             return self._compiled(*sample.arrays), steps
 

@@ -7,13 +7,14 @@ same model however it arrives.
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
 from relayq.data import Images
 from relayq.graph.node import Graph
+from relayq.graph.sizes import Symbol
 from relayq.quantizer.runner import Sample, samples_of
 
 HELD_BACK = 16
@@ -33,6 +34,7 @@ class Samples:
         self.expected = len(dataset) if isinstance(dataset, np.ndarray | list | Images) else None
         self.count = 0
         self.are_all_zero = True
+        self.sizes: list[Mapping[Symbol, int]] = []
         self.revisited: list[Sample] = []
         self.held_back: list[Sample] = []
 
@@ -51,6 +53,7 @@ class Samples:
         distinct = 0
         for sample in self._batches:
             self.count += sample.count
+            self.sizes.append(sample.given)
             self.are_all_zero = self.are_all_zero and not any(array.any() for array in sample.arrays)
             # A repeat replaces its twin: it would pass for evidence that the ranges generalize.
             distinct += sample.seed not in reservoir

@@ -76,7 +76,7 @@ def load(path: PathLike, network: Network) -> tuple[Decisions, dict[int, str]]:
     for key, place in _keyed_tensors(network):
         if key in content["stored"]:
             with _blaming(path, key):
-                channels = network.tensors[place].node.shape[-1]
+                channels = network.tensors[place].channels
                 decisions.stored[place] = _static(content["stored"][key], scheme, channels)
     with _blaming(path, "weights"):
         fits = _fits_weights(content, network, decisions)
@@ -157,7 +157,7 @@ def _operands(
     """Layers that give one tensor the same range get the same object, and so share its 8-bit copy."""
     for operand, place in enumerate(layer.operands):
         described, scheme = inputs[operand], scheme_of(layer, operand)
-        channels = network.tensors[place].node.shape[-1] if layer.has_filters else 1
+        channels = network.tensors[place].channels if layer.has_filters else 1
         rounding = (
             Dynamic.of(layer, operand) if described == "dynamic" else _static(described, scheme, channels)
         )

@@ -74,8 +74,10 @@ class TensorStatistics:
     def __init__(self, tensor: MarkedTensor, recipes: set[Recipe]) -> None:
         self.tensor = tensor
         self.finite = True
+        self.size = 0
+        """The most values that it had in a call."""
         self.low = self.high = 0.0
-        self.channels = ChannelRanges(tensor.node.shape[-1])
+        self.channels = ChannelRanges(tensor.channels)
         self._compared: dict[int, np.ndarray] = {}
         self.calibrators = {r: r.calibrator() for r in recipes if r.method not in ("auto", "dynamic")}
 
@@ -110,7 +112,7 @@ class TensorStatistics:
                 if layer.weights is not None and layer.has_filters
             ]
             if self.tensor.has_other_readers or not views:
-                views.append(Reader(np.ones(self.tensor.node.shape[-1])))
+                views.append(Reader(np.ones(self.tensor.channels)))
             found = self.channels.compute(recipe.scheme, views, recipe.per_channel)
         return Static(found.scaled(recipe.factor), recipe.scheme)
 
@@ -158,7 +160,7 @@ class Statistics:
             for place in network.tensors
             if place in self.tensors and self.tensors[place].finite
             for recipe, readers in self._recipes(place).items()
-            if recipe.method != "dynamic"
+            if recipe.method != "dynamic" and (readers or self._is_worth_storing(place))
         }
         chosen = for_each(
             lambda key: self.tensors[key[0]].rounding(key[1], wanted[key]), wanted, "Choosing ranges"
@@ -171,6 +173,11 @@ class Statistics:
             ]
             decisions.operands[layer.place] = tuple(roundings)
         return decisions
+
+    def _is_worth_storing(self, place: Place) -> bool:
+        """The size of an open tensor is known only once it has been seen."""
+        tensor = self._network.tensors[place]
+        return tensor.required or not tensor.node.is_open or self.tensors[place].size > FITS_IN_CACHE
 
     def _recipes(self, place: Place) -> dict[Recipe, list[QuantizedLayer]]:
         """Each 8-bit copy to make of a tensor, and the layers that multiply it."""
@@ -196,12 +203,14 @@ class Statistics:
 
     def _watch(
         self, typical: int, boost: int, sample: Sample, place: Place, x: np.ndarray
-    ) -> Callable[[], None]:
+    ) -> Callable[[], None] | None:
+        if not x.size:
+            return None
         statistics, held_back = self.tensors[place], sample in self._samples.held_back
         # The first axis counts samples, unless the network has mixed it with others.
         size, count = (sample.size, sample.count) if x.ndim > 1 and len(x) % sample.size == 0 else (1, 1)
-        values = x.reshape(size, -1, x.shape[-1])[:count]
-        pixels = values.reshape(-1, x.shape[-1])
+        values = x.reshape(size, -1, statistics.tensor.channels)[:count]
+        pixels = values.reshape(-1, statistics.tensor.channels)
         digest = TensorDigest(
             channel_extremes(values),
             values.shape[1],
@@ -215,6 +224,7 @@ class Statistics:
         }
 
         def accumulate() -> None:
+            statistics.size = max(statistics.size, size * digest.pixels * statistics.tensor.channels)
             statistics.collect(digest, sample, for_ranges=not held_back)
             for layer in rows if statistics.finite else ():
                 self.moments[layer].add(rows[layer])

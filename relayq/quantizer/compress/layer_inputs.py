@@ -9,6 +9,7 @@ import itertools
 import math
 import pickle
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -16,10 +17,12 @@ import numpy as np
 
 from relayq.graph.node import Graph, Node, post_order
 from relayq.graph.ops import Kind, kind
+from relayq.graph.sizes import at, typical, usual_calls
 from relayq.kernels.jit import Opaque, compile_graph
 from relayq.numerics import InputMoments
 from relayq.passes.matrices import Matrix, patches
-from relayq.quantizer.runner import Sample, run_on, samples_of
+from relayq.quantizer.runner import Sample, samples_of
+from relayq.quantizer.workers import in_parallel
 
 # No more batches are read than fill this many bytes with the largest input of any layer.
 SPILL_BYTES = 1 << 30
@@ -43,14 +46,14 @@ def token_inputs(lookups: Iterable[Node]) -> dict[Node, int]:
 
 def random_tokens(graph: Graph, tokens: Mapping[Node, int]) -> Iterator[dict[str, np.ndarray]]:
     """Batches that pick random rows. The other inputs are 1 as masks are, or 0.0 as empty caches are."""
-    rng = np.random.default_rng(0)
+    rng, sizes = np.random.default_rng(0), usual_calls([node.type for node in graph.inputs])[0]
 
     def draw(node: Node) -> np.ndarray:
         if node in tokens:
-            return rng.integers(tokens[node], size=node.shape).astype(node.dtype)
-        return np.full(node.shape, "float" not in node.dtype, node.dtype)
+            return rng.integers(tokens[node], size=at(node.shape, sizes)).astype(node.dtype)
+        return np.full(at(node.shape, sizes), "float" not in node.dtype, node.dtype)
 
-    for _ in range(min(math.ceil(RANDOM_TOKENS / max(node.size for node in tokens)), 256)):
+    for _ in range(min(math.ceil(RANDOM_TOKENS / max(typical(node.size) for node in tokens)), 256)):
         yield {node.name: draw(node) for node in graph.inputs}
 
 
@@ -58,13 +61,15 @@ class Recording:
     """The dataset, read once into `folder`. `samples` counts what it held."""
 
     def __init__(self, dataset: Any, graph: Graph, folder: Path) -> None:
-        self.folder, self.batches, self.samples = folder, 0, 0
+        self.folder, self.samples = folder, 0
+        self.batches: list[Sample] = []
+        """Without their arrays."""
         self.paths = {node: folder / f"input{i}" for i, node in enumerate(graph.inputs)}
-        largest = max((node.inputs[0].size for node in graph.nodes if node.op == "conv"), default=1)
+        largest = max((typical(node.inputs[0].size) for node in graph.nodes if node.op == "conv"), default=1)
         stream = samples_of(dataset, graph)
         for batch in itertools.islice(stream, max(SPILL_BYTES // (4 * largest), 8)):
             _append(self.paths.values(), batch.arrays)
-            self.batches += 1
+            self.batches.append(replace(batch, arrays=()))
             self.samples += batch.count
 
 
@@ -100,10 +105,11 @@ class LayerInputs:
             path.write_bytes(b"")
         moments = InputMoments(matrix.sets, matrix.depth, COVARIANCE_BLOCK)
         sources = [_values(self.stored[node]) for node in read]
-        calls = (Sample(tuple(map(next, sources))) for _ in range(self.recording.batches))
-        for seen, *values in run_on(calls, run):
+        calls = (replace(batch, arrays=tuple(map(next, sources))) for batch in self.recording.batches)
+        results = in_parallel(lambda call: run(*call.arrays, known=call.sizes), calls)
+        for batch, (seen, *values) in zip(self.recording.batches, results, strict=True):
             _append([self.stored[node] for node in kept], values)
-            seen = seen.reshape(matrix.sets, -1, matrix.depth)
+            seen = batch.unpadded(seen, rows).reshape(matrix.sets, -1, matrix.depth)
             step = seen.shape[1] // ROWS_A_BATCH | 1  # odd, so as not to keep to a few columns of an image
             with np.errstate(all="ignore"):
                 moments.add(seen[:, ::step])

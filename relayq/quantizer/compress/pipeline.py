@@ -12,6 +12,7 @@ from typing import Any
 
 from relayq.config import QConfig
 from relayq.graph.node import Graph, Node
+from relayq.graph.usual_sizes import with_seen_sizes
 from relayq.graph.verify import Form, gives
 from relayq.kernels.jit import Opaque
 from relayq.numerics import ErrorMeter, InputMoments
@@ -61,6 +62,8 @@ def compress(
     )
     findings = Findings("weights", recording.samples if recording and source is dataset else 0, layers=layers)
     graph = compress_masks(compress_positions(simplify(graph.rewrite(result.replace))))
+    if recording and source is dataset:
+        graph = with_seen_sizes(graph, [batch.given for batch in recording.batches])
     return replace(graph, attrs={**graph.attrs, "findings": findings})
 
 
