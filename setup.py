@@ -53,6 +53,6 @@ setup(
             "threadpoolctl",
             "tokenizers>=1",
         ],
-        "export": ["huggingface-hub", "timm", "torch", "transformers"],
+        "export": ["huggingface-hub", "rapidocr-onnxruntime", "timm", "torch", "transformers"],
     },
 )

@@ -22,6 +22,7 @@ import onnx
 from onnx import numpy_helper
 
 import relayq
+from relayq.onnx_io.host_import import RANDOM_OPS
 
 FAULTS = ("wrong", "raw exception", "crash")
 SECONDS_EACH = 120
@@ -75,6 +76,8 @@ def attempt(case: Any, inputs_kept: int) -> Outcome:
         return "raw exception", f"{type(error).__name__}: {str(error).strip()[-200:]}"
     if matches(results if isinstance(results, tuple) else [results], case):
         return "passed", ""
+    if any(node.op_type.startswith(RANDOM_OPS) for node in model.graph.node):
+        return "random", ""
     return "disputed" if onnxruntime_disagrees(case) else "wrong", ""
 
 

@@ -17,6 +17,7 @@ from relayq.passes import realize as realization
 from relayq.passes.layer_table import layer_table, number_layers
 from relayq.passes.partition import split_conversions
 from relayq.passes.simplify import simplify
+from relayq.shapes import Constant
 
 if TYPE_CHECKING:
     from relayq.library import Library
@@ -25,11 +26,16 @@ if TYPE_CHECKING:
 logger = logging.getLogger("relayq")
 
 
-def from_onnx(path: Any, shapes: Mapping[str, Any] | None = None) -> Any:
+def from_onnx(
+    path: Any, shapes: Mapping[str, Any] | None = None, constants: Mapping[str, Any] | None = None
+) -> Any:
     """A float IRModule from an ONNX file or `ModelProto`, with its weights bound.
 
     `shapes` fixes what the file leaves open: an input's shape by its name, or a symbolic size by its own.
+    `constants` binds inputs to values, by name.
     """
+    if constants:
+        shapes = {**(shapes or {}), **{name: Constant(value) for name, value in constants.items()}}
     return hosts.current().lower(_read_onnx(path, shapes))
 
 

@@ -13,6 +13,7 @@ from relayq.config import QConfig, current_qconfig
 from relayq.errors import RelayqError
 from relayq.files import PathLike, atomic_write, check_writable
 from relayq.graph import Graph
+from relayq.graph.routines import is_routine
 from relayq.kernels.jit import Opaque
 from relayq.onnx_io.files import Source, load_model
 from relayq.onnx_io.inputs import Shapes, batch_symbol
@@ -31,7 +32,22 @@ from relayq.quantizer.runner import as_dataset, samples_of
 logger = logging.getLogger("relayq")
 
 # ONNX has no QDQ form of these, so they are written back as they came.
-RECURRENT = ("LSTM", "GRU", "RNN")
+WRITTEN_BACK = (
+    "LSTM",
+    "GRU",
+    "RNN",
+    "If",
+    "Loop",
+    "Scan",
+    "TopK",
+    "CumSum",
+    "CumProd",
+    "ReduceProd",
+    "GridSample",
+    "RoiAlign",
+    "STFT",
+    "DFT",
+)
 EQUALIZING_BATCHES = 64
 
 
@@ -48,7 +64,11 @@ def export_qdq(model: Source, output: PathLike, dataset: Any, shapes: Shapes | N
     if any(node.op_type == "QuantizeLinear" for node in original.graph.node):
         raise RelayqError("This model is quantized already. Export from the float model.")
     frontend = KeepAsOnnx(hosts.current())
-    graph = read_loaded(original, folder, shapes, frontend, leave=RECURRENT)
+    graph = read_loaded(original, folder, shapes, frontend, leave=WRITTEN_BACK)
+    if any(node.op == "counted" or is_routine(node, "ticket") for node in graph.nodes):
+        raise RelayqError(
+            "relayq export cannot write random numbers, or sizes that depend on the data. Use relayq compile."
+        )
     if dataset is None or config.save_ranges is not None:
         logger.warning(
             "Without a dataset or with a ranges file, export keeps relayq's own scheme, which runs slowly."

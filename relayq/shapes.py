@@ -20,6 +20,12 @@ class Bounds(NamedTuple):
         return f"{'' if self.low is None else self.low}..{'' if self.high == LARGEST else self.high}"
 
 
+class Constant(NamedTuple):
+    """In place of an input's shape: its value, so that it is no input of the module."""
+
+    value: Any
+
+
 def extent(given: Any) -> int | Bounds | None:
     """From a positive integer, text, a `range`, or None for any size.
 

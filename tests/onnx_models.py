@@ -13,13 +13,17 @@ from onnx import helper, numpy_helper
 class Net:
     """`net.Relu(x)` adds a node and returns its result's name. Arrays among the inputs are constants."""
 
-    def __init__(self, opset=17, dtype="float32"):
-        self.opset, self.dtype, self.rng = opset, dtype, np.random.default_rng(0)
+    def __init__(self, opset=17, dtype="float32", prefix=""):
+        """A `prefix` keeps the names and the weights of a body apart from those around it."""
+        self.opset, self.dtype, self.prefix = opset, dtype, prefix
+        self.rng = np.random.default_rng(sum(prefix.encode()))
         self.inputs, self.nodes, self.initializers = [], [], []
 
     def input(self, *shape, dtype=None, name=None):
         element = helper.np_dtype_to_tensor_dtype(np.dtype(dtype or self.dtype))
-        self.inputs.append(helper.make_tensor_value_info(name or f"x{len(self.inputs)}", element, shape))
+        self.inputs.append(
+            helper.make_tensor_value_info(name or f"{self.prefix}x{len(self.inputs)}", element, shape)
+        )
         return self.inputs[-1].name
 
     def weights(self, *shape, depth=None):
@@ -41,7 +45,7 @@ class Net:
             raise AttributeError(op)
 
         def add(*inputs, outputs=1, **attrs):
-            name = f"{op.lower()}{len(self.nodes)}"
+            name = f"{self.prefix}{op.lower()}{len(self.nodes)}"
             results = [f"{name}_{i}" for i in range(outputs)]
             self.nodes.append(helper.make_node(op, list(map(self._name, inputs)), results, name, **attrs))
             return results[0] if outputs == 1 else results
@@ -53,13 +57,20 @@ class Net:
             return value
         array = np.asarray(value)
         array = array.astype(self.dtype) if array.dtype == "float64" else array
-        self.initializers.append(numpy_helper.from_array(array, f"w{len(self.initializers)}"))
+        self.initializers.append(numpy_helper.from_array(array, f"{self.prefix}w{len(self.initializers)}"))
         return self.initializers[-1].name
 
-    def model(self, *outputs):
+    def graph(self, *outputs):
         results = [helper.make_empty_tensor_value_info(name) for name in outputs]
-        graph = helper.make_graph(self.nodes, "net", self.inputs, results, self.initializers)
-        model = helper.make_model_gen_version(graph, opset_imports=[helper.make_opsetid("", self.opset)])
+        return helper.make_graph(self.nodes, "net", self.inputs, results, self.initializers)
+
+    def model(self, *outputs):
+        model = helper.make_model_gen_version(
+            self.graph(*outputs), opset_imports=[helper.make_opsetid("", self.opset)]
+        )
+        model.opset_import.extend(
+            helper.make_opsetid(x, 1) for x in {node.domain for node in self.nodes} if x
+        )
         model.ir_version = max(model.ir_version, 4)
         return onnx.shape_inference.infer_shapes(model)
 

@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 from relayq import __version__
 from relayq.cli import image_options, values
 
-_LIST_OPTIONS = ("--skip-conv-layers", "--shape", "--mean", "--std")
+_LIST_OPTIONS = ("--skip-conv-layers", "--shape", "--constant", "--mean", "--std")
 
 
 class _Parser(argparse.ArgumentParser):
@@ -50,6 +50,14 @@ def _model(parser: argparse.ArgumentParser) -> None:
         type=values.shape,
         metavar="NAME=1,3,224,224",
         help="an input's shape, or one size by its name; a size may be bounds, as in batch=1..64",
+        **repeated,
+    )
+    add(
+        "--constant",
+        dest="shape",
+        type=values.constant,
+        metavar="NAME=16000",
+        help="bind an input to a value, so that what it rules out is dropped",
         **repeated,
     )
     add(

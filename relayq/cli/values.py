@@ -1,11 +1,12 @@
 """Option values as people type them."""
 
+import json
 import math
 import re
 from argparse import ArgumentTypeError
 from typing import Any
 
-from relayq.shapes import extent
+from relayq.shapes import Constant, extent
 
 _SECONDS = {"": 1, "s": 1, "m": 60, "h": 3600}
 _LONGEST_RANGE = 100_000
@@ -38,6 +39,18 @@ def shape(text: str) -> tuple[str, tuple[Any, ...]]:
             f"{text!r} is not a name and positive sizes, such as input=1,3,224,224 or batch=1..64"
         )
     return name, tuple(map(extent, words))
+
+
+def constant(text: str) -> tuple[str, Constant]:
+    """`NAME=16000`, or several numbers."""
+    name, _, numbers = text.rpartition("=")
+    try:
+        values = [json.loads(word) for word in _words(numbers.lower())]
+    except ValueError:
+        values = []
+    if not (name and values):
+        raise ArgumentTypeError(f"{text!r} is not a name and numbers, such as sr=16000 or scales=0.6,1,0.8")
+    return name, Constant(values)
 
 
 def seconds(text: str) -> float:

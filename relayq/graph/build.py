@@ -265,7 +265,7 @@ def concat(pieces: Sequence[Node], axis: int) -> Node:
 def gather(x: Node, indices: Node, axis: int = 0) -> Node:
     """`np.take`. Negative indices count from the end. Any other out of range is an error when it runs."""
     axis %= x.rank
-    conditions.require_at_least(x.shape[axis], 1)
+    conditions.require_at_least(x.shape[axis], least(indices.size, 1))
     shape = x.shape[:axis] + indices.shape + x.shape[axis + 1 :]
     return _node("gather", [x, indices], shape, x.dtype, axis=axis)
 

@@ -255,13 +255,24 @@ def elu(x: Node, alpha: float = 1.0) -> Node:
     return b.elementwise("select", x, x, b.mul(b.sub(b.elementwise("exp", x), 1.0), alpha))
 
 
+def log1p(x: Node) -> Node:
+    rounded = b.add(x, 1.0)
+    kept = b.sub(rounded, 1.0)  # What is left of `x` once 1 is added. The logarithm is scaled to make up.
+    logarithm = b.elementwise("log", rounded)
+    scaled = b.elementwise("select", b.elementwise("abs", kept), b.mul(logarithm, b.div(x, kept)), x)
+    return b.elementwise("select", b.sub(x, 1.0), logarithm, scaled)
+
+
+def expm1(x: Node) -> Node:
+    """Near zero it is `2 t / (1 - t)` for `t = tanh(x / 2)`, in which nothing cancels."""
+    t = b.elementwise("tanh", b.mul(x, 0.5))
+    near_zero, elsewhere = b.div(b.add(t, t), b.sub(1.0, t)), b.sub(b.elementwise("exp", x), 1.0)
+    return b.elementwise("select", b.sub(0.5, b.elementwise("abs", x)), near_zero, elsewhere)
+
+
 def softplus(x: Node) -> Node:
     """`log(1 + exp(x))`, in a form that neither overflows nor loses a small result."""
-    small = b.elementwise("exp", b.mul(b.elementwise("abs", x), -1.0))
-    rounded = b.add(small, 1.0)
-    kept = b.sub(rounded, 1.0)  # What is left of `small` once 1 is added. The logarithm is scaled to make up.
-    logarithm = b.elementwise("select", kept, b.mul(b.elementwise("log", rounded), b.div(small, kept)), small)
-    return b.add(relu(x), logarithm)
+    return b.add(relu(x), log1p(b.elementwise("exp", b.mul(b.elementwise("abs", x), -1.0))))
 
 
 def log_softmax(x: Node, axis: int = -1) -> Node:
@@ -303,3 +314,20 @@ def power(x: Node, exponent: float) -> Node | None:
     for _ in range(int(exponent) - 1):
         result = b.mul(result, x)
     return result
+
+
+def any_power(x: Node, exponent: Node) -> Node:
+    """`x ** exponent` as C defines it, to a relative error of about 1e-7 times the result's logarithm."""
+
+    def is_fraction(y: Node) -> Node:
+        return b.elementwise("abs", b.sub(y, b.elementwise("round", y)))
+
+    logarithm = b.elementwise("log", b.elementwise("abs", x))
+    size = b.elementwise("exp", b.mul(logarithm, exponent))
+    signed = b.elementwise("select", is_fraction(b.mul(exponent, 0.5)), b.mul(size, -1.0), size)
+    of_negative = b.elementwise("select", is_fraction(exponent), math.nan, signed)
+    result = b.elementwise("select", b.mul(x, -1.0), of_negative, size)
+    is_nonzero = b.elementwise(
+        "select", b.add(b.elementwise("abs", exponent), 1.0), b.elementwise("abs", exponent), 1.0
+    )
+    return b.elementwise("select", is_nonzero, result, 1.0)

@@ -126,6 +126,8 @@ def require_at_least(left: int, right: int) -> None:
 
 def _solve(reading: _Reading, left: int, right: int) -> None:
     """If one side is a symbol of this reading, and the other does not depend on it, the other replaces it."""
+    if any(symbol.from_data for symbol in sizes.symbols_in((left, right))):
+        return
     for symbol in reversed(reading.made):
         for own, other in ((left, right), (right, left)):
             if sizes.atom_of(own) == symbol and symbol not in sizes.symbols_in(other):

@@ -89,6 +89,7 @@ class LayerInfo:
     `op` is the user's word for the layer (conv2d, conv1d_transpose, dense, matmul, embedding...), `shape`
     the shape of its weights as the model gave them, and `reason` why it is not in 8 bits. `order` is the
     row's place in the table and identifies the layer; it and `index` are None until layers are numbered.
+    A layer is `nested` if the model has it inside a branch, a loop or another function.
     """
 
     op: str
@@ -99,6 +100,7 @@ class LayerInfo:
     index: int | None = None
     precision: str = "float32"
     reason: str = ""
+    nested: bool = False
 
 
 def int8_share(layers: Sequence[LayerInfo]) -> float:

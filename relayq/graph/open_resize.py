@@ -1,11 +1,15 @@
 """Resizing along open axes, where the places of the samples are worked out at run time."""
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import reduce
 
 from relayq.graph import build as b
 from relayq.graph import compose
 from relayq.graph.node import Node
 from relayq.graph.sizes import exact_quotient, is_open, most
+
+Taps = list[tuple[Node, Node]]
+"""Along one axis: whole-numbered places, each with its weight."""
 
 _ROUNDINGS: dict[str, Callable[[Node], Node]] = {
     "floor": compose.floor,
@@ -43,8 +47,9 @@ def resize_open_axes(
     coordinates: str,
     rounding: str,
     scales: Mapping[int, float] | None,
+    cubic_slope: float,
 ) -> Node:
-    """As `resize.resize`, by the "nearest" or the "linear" method."""
+    """As `resize.resize`, without antialiasing."""
     repeats = [1] * x.rank
     for axis, m in sizes.items():
         n = x.shape[axis]
@@ -55,7 +60,10 @@ def resize_open_axes(
             continue
         scale = b.as_node(scales[axis]) if scales else b.div(m, n)
         place = _places(coordinates, n, m, scale)
-        x = _picked(x, axis, _ROUNDINGS[rounding](place)) if method == "nearest" else _blended(x, axis, place)
+        if method == "nearest":
+            x = _picked(x, axis, _ROUNDINGS[rounding](place))
+        else:
+            x = _blended(x, axis, taps_around(place, method, cubic_slope))
     return repeated(x, repeats)
 
 
@@ -80,8 +88,24 @@ def _picked(x: Node, axis: int, indices: Node) -> Node:
     return b.gather(x, b.cast(compose.clip(indices, 0.0, x.shape[axis] - 1), "int32"), axis)
 
 
-def _blended(x: Node, axis: int, place: Node) -> Node:
-    first = compose.floor(place)
-    weight = compose.along(b.sub(place, first), axis, x.rank)
-    lower, upper = _picked(x, axis, first), _picked(x, axis, b.add(first, 1.0))
-    return b.add(b.mul(lower, b.sub(1.0, weight)), b.mul(upper, weight))
+def _blended(x: Node, axis: int, taps: Taps) -> Node:
+    return reduce(
+        b.add, (b.mul(_picked(x, axis, place), compose.along(weight, axis, x.rank)) for place, weight in taps)
+    )
+
+
+def taps_around(place: Node, method: str, cubic_slope: float = -0.75) -> Taps:
+    """By the "nearest", "linear" or "cubic" method."""
+    if method == "nearest":
+        return [(b.elementwise("round", place), b.const(1, "float32"))]
+    below = compose.floor(place)
+    fraction = b.sub(place, below)
+    if method == "linear":
+        return [(below, b.sub(1.0, fraction)), (b.add(below, 1.0), fraction)]
+
+    def weight(step: int) -> Node:
+        distance, a = b.elementwise("abs", b.sub(fraction, step)), cubic_slope
+        coefficients = (a + 2, -a - 3, 0, 1) if step in (0, 1) else (a, -5 * a, 8 * a, -4 * a)
+        return reduce(lambda total, each: b.add(b.mul(total, distance), each), map(b.as_node, coefficients))
+
+    return [(b.add(below, step), weight(step)) for step in (-1, 0, 1, 2)]

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from relayq.graph import packed, recurrent
+from relayq.graph import packed, recurrent, routines
 from relayq.graph import reference as ref
 from relayq.graph.layer import Layer
 from relayq.graph.node import Graph, LayerInfo, Node, Window
@@ -64,6 +64,8 @@ OPS: dict[str, Op] = {
     "sqrt": _elementwise(np.sqrt),
     "exp": _elementwise(np.exp),
     "log": _elementwise(np.log),
+    "sin": _elementwise(np.sin),
+    "cos": _elementwise(np.cos),
     "sigmoid": _elementwise(ref.sigmoid),
     "tanh": _elementwise(np.tanh),
     "erf": _elementwise(ref.erf),
@@ -112,6 +114,10 @@ OPS: dict[str, Op] = {
         {"start": Extent},
     ),
     "scatter": Op(Kind.BARRIER, ref.scatter, {"kind": str}),
+    "routine": Op(Kind.BARRIER, routines.reference, {"kind": str, "seed": int}),
+    # a size that depends on the data, and the identity on its last input that keeps those in the graph
+    "counted": Op(Kind.BARRIER),
+    "after": Op(Kind.BARRIER),
     # every step of a recurrent layer
     "scan": Op(
         Kind.BARRIER,

@@ -52,9 +52,9 @@ def resize(
     """
     opened = {axis: m for axis, m in sizes.items() if is_open((m, x.shape[axis]))}
     if opened:
-        if method == "cubic" or antialias:
+        if antialias or (method == "cubic" and exclude_outside):
             raise Declined
-        x = resize_open_axes(x, opened, method, coordinates, rounding, scales)
+        x = resize_open_axes(x, opened, method, coordinates, rounding, scales, cubic_slope)
         sizes = {axis: m for axis, m in sizes.items() if axis not in opened}
     picks: dict[int, np.ndarray] = {}
     taps: dict[int, Taps] = {}

@@ -12,6 +12,7 @@ and `most`, or `bounds`.
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import math
 import numbers
 import operator
@@ -48,6 +49,8 @@ class Symbol:
     low: int = 1
     high: int = LARGEST
     others: tuple[int, ...] = ()
+    from_data: bool = False
+    """The model works it out from its inputs' values: see `counts`."""
 
     def __str__(self) -> str:
         return self.name
@@ -272,7 +275,47 @@ def least(first: int, second: int) -> int:
     low, high = bounds(first - second)
     if high <= 0 or low >= 0:
         return first if high <= 0 else second
+    if corners := _corners((first, second), (Least(first, second),)):
+        return _like(_through(*corners, lambda n: min(_value(x, n) for x in (first, second))), first, second)
     return _like(of_atom(Least(*sorted((first, second), key=str))), first, second)
+
+
+def _value(size: int, n: int) -> int:
+    """Where its only symbol is `n`."""
+    return evaluate(size, lambda _: n, min)
+
+
+def _corners(parts: Sequence[int], others: Sequence[Least] = ()) -> tuple[Symbol, list[int]] | None:
+    """For sizes that are made of straight pieces in one symbol: it, and where pieces may end."""
+    products = {product for size in parts for product in _terms(size) if product}
+    if any(len(product) > 1 or isinstance(product[0], Quotient) for product in products):
+        return None
+    symbols = symbols_in(tuple(parts))
+    if len(symbols) != 1:
+        return None
+    (symbol,) = symbols
+    found = {symbol.low, symbol.high}
+    for atom in (*others, *(x for (x,) in products if isinstance(x, Least))):
+        if not (inner := _corners((atom.first, atom.second))):
+            return None
+        gaps = {n: _value(atom.first, n) - _value(atom.second, n) for n in inner[1]}
+        found.update(gaps)
+        for start, end in itertools.pairwise(gaps):
+            if gaps[start] * gaps[end] < 0:
+                crossing = start + Fraction(gaps[start] * (end - start), gaps[start] - gaps[end])
+                found.update((math.floor(crossing), math.ceil(crossing)))
+    return symbol, sorted(found)
+
+
+def _through(symbol: Symbol, corners: Sequence[int], value_at: Callable[[int], int]) -> int:
+    """The one form of such a size: a line, and a multiple of `min(symbol, corner)` for each bend."""
+    slopes = [
+        (value_at(end) - value_at(start)) // (end - start) for start, end in itertools.pairwise(corners)
+    ]
+    size = slopes[-1] * of_atom(symbol)
+    for corner, (before, after) in zip(corners[1:], itertools.pairwise(slopes), strict=False):
+        size += (before - after) * of_atom(Least(corner, of_atom(symbol)))
+    return size + value_at(corners[0]) - _value(size, corners[0])
 
 
 def most(first: int, second: int) -> int:
@@ -301,6 +344,11 @@ def bounds(size: int) -> tuple[int, int]:
     """No input takes it below the first, or above the second."""
     if not isinstance(size, Size):
         return size, size
+    if any(isinstance(atom, Least) for product, _ in size.terms for atom in product) and (
+        corners := _corners([size])
+    ):
+        values = [_value(size, n) for n in corners[1]]
+        return min(values), max(values)
     low = high = 0
     for product, coefficient in size.terms:
         ends = [coefficient]

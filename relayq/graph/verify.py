@@ -13,7 +13,7 @@ from relayq.graph.ops import OPS, Kind, kind
 
 P = ParamSpec("P")
 
-_HOST_OPS = frozenset({"input", "const", "opaque", "item"})
+_HOST_OPS = frozenset({"input", "const", "opaque", "item", "counted"})
 _MARKERS = frozenset({"float_begin", "float_end"})
 _COMPOUND = frozenset({"fma", "exp2_gate", "erf_gate", "narrow", "quantize", "dequantize"})
 
@@ -24,7 +24,7 @@ class Form(Enum):
     LIFTED = frozenset(OPS) - {"kernel"}
     ANNOTATED = LIFTED - _MARKERS
     SIMULATED = ANNOTATED - {"mark"}
-    FUSED = _HOST_OPS | _MARKERS | {"layer", "scan", "scatter", "arange", "mark"}
+    FUSED = _HOST_OPS | _MARKERS | {"layer", "scan", "scatter", "arange", "routine", "mark", "after"}
     PLAIN = SIMULATED - {"layer", "scan", "strided", "pool", "packed_matmul", "packed_gather"} - _COMPOUND
     PLANNED = _HOST_OPS | {"kernel"}
 

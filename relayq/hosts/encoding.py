@@ -20,7 +20,7 @@ FORMAT_VERSION = 1
 FLOAT_MARKERS = ("float_begin", "float_end")
 """Users place these in their own modules, where no signature is known yet."""
 
-PRIMITIVES = tuple(op for op in OPS if op not in ("input", "const", "opaque", "item", "kernel"))
+PRIMITIVES = tuple(op for op in OPS if op not in ("input", "const", "opaque", "item", "kernel", "counted"))
 
 ORIGIN = "origin"
 """The attribute of a graph in which a host keeps the rest of the module that it was lifted from."""

@@ -20,18 +20,20 @@ from typing import Any, Protocol
 from relayq import kernels
 from relayq.errors import RelayqError
 from relayq.graph import Graph, Node, TensorType, codec, sizes
+from relayq.graph.branches import gates_of
 from relayq.graph.conditions import CONDITIONS, Condition
 from relayq.hosts import target as targets
 from relayq.hosts.cpu_check import current_generations
 from relayq.hosts.encoding import ORIGIN
 from relayq.hosts.lifting import Type, flatten
 from relayq.kernels.cpu.generations import plan_for_each
+from relayq.kernels.gates import ungated
 from relayq.kernels.kernel import import_backend
 from relayq.kernels.program import Program
 from relayq.runtime.executor import Port
 from relayq.runtime.manifest import Manifest
 
-_HOST_OPS = ("opaque", "item")
+_HOST_OPS = ("opaque", "item", "counted")
 
 _collected: ContextVar[tuple[Manifest, ...]] = ContextVar("relayq_manifests", default=())
 _kernel_nodes: ContextVar[tuple[list[Node], ...]] = ContextVar("relayq_kernel_nodes", default=())
@@ -150,13 +152,25 @@ def _is_planned(node: Node) -> bool:
 
 
 def _stages(graph: Graph) -> dict[Node, int]:
-    """The number of each node's region. A host's op that reads a region's result starts a later one."""
+    """The number of each node's region. A host's op that reads a region's result starts a later one.
+
+    No node comes before the count that gives one of its sizes, or the condition of its branch.
+    """
     stage: dict[Node, int] = {}
+    counted_in: dict[sizes.Symbol, int] = {}
+    gates = gates_of(graph)
     for node in graph.nodes:
         ends = node.op in _HOST_OPS
         stage[node] = max(
             (stage[source] + (ends and _is_planned(source)) for source in node.inputs), default=0
         )
+        if _is_planned(node):
+            stage[node] = max([stage[node], *(stage.get(condition, 0) for condition, _ in gates[node])])
+        if counted_in:
+            used = sizes.symbols_in((node.type, dict(node.attrs))) & counted_in.keys()
+            stage[node] = max([stage[node], *(counted_in[symbol] for symbol in used)])
+        if node.op == "counted":
+            counted_in |= dict.fromkeys(sizes.symbols_in(node.type), stage[node])
     return stage
 
 
@@ -188,7 +202,7 @@ def plan_region(region: Graph, number: int, target: Any) -> tuple[Graph, Manifes
     for total in _collected.get():
         total.add(manifest)
     for nodes in _kernel_nodes.get():
-        nodes.extend(node for node in planned.nodes if node.op == "kernel")
+        nodes.extend(ungated(node) for node in planned.nodes if node.op == "kernel")
     return planned, manifest
 
 

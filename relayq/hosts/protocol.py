@@ -1,6 +1,6 @@
 """What a host provides. `relay/host.py` and `relax/host.py` are the two modules that do."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, Protocol
 
 from relayq.graph import Graph, Node, TensorType
@@ -29,6 +29,9 @@ class Host(Protocol):
 
     def lift_onnx(self, model: Any) -> Graph:
         """A `ModelProto`, converted by the host's own frontend. Initializers become constants."""
+
+    def onnx_ops(self) -> Collection[str]:
+        """Those that its frontend has a conversion for."""
 
     def compile_opaque(self, node: Node) -> Callable[..., Any]:
         """An opaque node as a function of its inputs' values: arrays, or tuples of them."""

@@ -20,7 +20,7 @@ _ARITHMETIC = {"add": "add", "sub": "subtract", "mul": "multiply", "div": "divid
 _SAME_OPERANDS = {
     **_ARITHMETIC,
     **{f"i{op}": name for op, name in _ARITHMETIC.items()},
-    **{op: op for op in ("sqrt", "exp", "log", "sigmoid", "tanh", "erf", "round")},
+    **{op: op for op in ("sqrt", "exp", "log", "sin", "cos", "sigmoid", "tanh", "erf", "round")},
     "max": "maximum",
     "min": "minimum",
 }
@@ -34,6 +34,8 @@ def for_stock_ops(graph: Graph) -> Graph:
     """The graph in plain ops, with each conv's weights already in the order that `stock_call` wants."""
 
     def rule(_: Node, node: Node) -> Node:
+        if node.op == "counted":
+            raise RelayqError("A size in this model depends on its data. Build it for a CPU or CUDA.")
         if node.op == "broadcast" and node.is_open:
             return _spread_by_inputs(node, graph.inputs)
         if node.op != "conv" or _is_product(node):
@@ -181,7 +183,19 @@ def _scatter(node: Node, x: Any, indices: Any, updates: Any) -> Any:
     return _op.scatter_elements(x, spread, updates, 1, _SCATTER_KINDS[node.attrs["kind"]])
 
 
+def _routine(node: Node, x: Any, *others: Any) -> Any:
+    match node.attrs["kind"]:
+        case "running_sum":
+            return _op.cumsum(x, 1)
+        case "running_product":
+            return _op.cumprod(x, 1)
+        case "largest":
+            return _op.topk(x, node.shape[1], 1, "indices", dtype="int32")
+    raise RelayqError("Only relayq's own kernels draw random numbers. Build this model for a CPU or CUDA.")
+
+
 _RULES: dict[str, Callable[..., Any]] = {
+    "routine": _routine,
     "select": lambda _, condition, x, y: _op.where(_op.greater(condition, _ir.const(0, "float32")), x, y),
     "icompare": _compare,
     "abs": lambda _, x: _op.maximum(x, _op.negative(x)),  # TVM's C backend has no absolute value.

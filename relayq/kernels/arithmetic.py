@@ -54,6 +54,9 @@ SERIES = {
 }
 # log(m) = 2 atanh(s) for s = (m - 1) / (m + 1), as s times a series in s^2.
 LOG_SERIES = (2.0, 2 / 3, 2 / 5, 2 / 7, 2 / 9)
+# sin(x) over x, as a series in x^2, and pi as the sum of three floats.
+SINE_SERIES = tuple((-1) ** n / math.factorial(2 * n + 1) for n in range(7))
+PI_PARTS = (3.1415927410125732, -8.742277657347586e-08, -3.4302490200117637e-15)
 SQRT_HALF_BITS = int(np.float32(math.sqrt(0.5)).view("int32"))
 
 
@@ -147,6 +150,25 @@ class Arithmetic:
         is_finite = T.And(root > _like(0.0, x), root < _like(2.0**100, x))
         return T.Select(is_finite, result, root - one / T.abs(root))
 
+    def sine(self, x: Expr, phase: float) -> Expr:
+        """`sin(x + phase pi)`. Whole turns go first, so that the rest is exact enough for x up to 1e9."""
+
+        def without(x: Expr, half_turns: Expr) -> Expr:
+            for part in PI_PARTS:
+                x = self.k.let(self.fma(half_turns, _like(-part, x), x))
+            return x
+
+        def nearest(value: Expr) -> Expr:
+            return self.k.let(T.nearbyint(value))
+
+        x, two = self.k.let(x), _like(2.0, x)
+        x = without(x, self.k.let(nearest(x * _like(0.5 / math.pi, x)) * two))
+        half_turns = nearest(self.fma(x, _like(1 / math.pi, x), _like(phase, x)))
+        x = without(x, self.k.let(half_turns - _like(phase, x)))
+        is_odd = T.abs(half_turns - nearest(half_turns * _like(0.5, x)) * two) > _like(0.5, x)
+        x = self.at_most(self.at_least(T.Select(is_odd, x * _like(-1.0, x), x), -2.0), 2.0)
+        return x * self.polynomial(x * x, SINE_SERIES)
+
     def quotient(self, x: Expr, y: Expr) -> Expr:
         """x86 traps on a divisor of 0, and on the least integer over -1."""
         zero, one = (constant(n, element_of(y), lanes_of(y)) for n in (0, 1))
@@ -172,6 +194,8 @@ class Arithmetic:
                 return T.Select(x > y, one, T.Select(x < y, _like(-1.0, x), _like(0.0, x)))
             case "log":
                 return self.log(x)
+            case "sin" | "cos":
+                return self.sine(x, 0.5 * (op == "cos"))
             case "fma":
                 return self.fma(*args)
             case "abs" | "sqrt":

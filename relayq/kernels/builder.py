@@ -6,7 +6,7 @@ for row in k.parallel(rows):           # the body runs once in Python, and is th
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -190,6 +190,8 @@ class Builder:
         self._register_scope, self.care, self.threaded = register_scope, care, threaded
         self.refused: Memory | None = None
         """One int32 that is set once the kernel has met a value that it cannot take."""
+        self.gate: Expr = True
+        """On a GPU: what each thread must find true, or else do nothing."""
         self._task_depth = 0
         self._real_lanes: Expr | None = None
         # Each open scope holds statements, and bindings that wrap all that follows them in it.
@@ -302,6 +304,9 @@ class Builder:
         branch: Any = self._scopes[-1].pop()
         with self.scope(lambda body: T.IfThenElse(branch.condition, branch.then_case, body)):
             yield
+
+    def repeat_while(self, condition: Expr) -> AbstractContextManager[None]:
+        return self.scope(lambda body: T.While(condition, body))
 
     def _loop(self, extent: Expr, name: str, kind: Any) -> Iterator[Expr]:
         if isinstance(extent, int) and extent <= 1:

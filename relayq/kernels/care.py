@@ -9,6 +9,7 @@ from relayq.graph.layer import Layer, Operand
 from relayq.graph.node import Graph, Node
 from relayq.graph.sizes import bounds, sizes_in
 from relayq.graph.view import View
+from relayq.kernels.gates import arms_of
 from relayq.passes import intervals
 from relayq.passes.intervals import Interval
 
@@ -43,6 +44,8 @@ def assign_care(graph: Graph) -> Graph:
     known: dict[Node, Interval] = {}
     screens = {node: dict(_screened(node)) for node in graph.nodes if node.op == "kernel"}
     screened = {source: finite for each in screens.values() for source, finite in each.items()}
+    if any(map(arms_of, graph.nodes)):  # The kernel that would refuse may not run.
+        screened = {}
 
     def of_tensor(node: Node) -> Interval:
         if node not in known:

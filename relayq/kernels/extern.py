@@ -60,3 +60,10 @@ def unknown_shape(tensor: TensorType) -> list[Expr]:
 
 def open_placeholders(tensors: Sequence[TensorType]) -> list[te.Tensor]:
     return [te.placeholder(unknown_shape(x), x.dtype, f"input{i}") for i, x in enumerate(tensors)]
+
+
+def empty_tensor(inputs: Sequence[te.Tensor]) -> list[te.Tensor]:
+    """The result of a `counted` node. The host gives it its shape, and there is nothing to write."""
+    return extern(
+        "counted", inputs, [([T.Var("count", "int64"), 0], "int32")], False, lambda k, memories: None
+    )

@@ -129,8 +129,9 @@ class _Call:
 class CompiledGraph:
     """Called with an array for each input, it returns a new array for each output."""
 
-    def __init__(self, planned: Graph, target: Any, opaque: Opaque | None) -> None:
-        self.graph = planned
+    def __init__(self, planned: Graph, results: int, target: Any, opaque: Opaque | None) -> None:
+        """Its `results` are the last so many outputs."""
+        self.graph, self._results = planned, planned.outputs[len(planned.outputs) - results :]
         self.device = tvm.cuda() if target.kind.name == "cuda" else tvm.cpu()
         self.constants = {x: tir.to_device(x.value, self.device) for x in self.graph.nodes if x.is_const}
         kernels = _compile_kernels((x.attrs["kernel"] for x in self.graph.nodes if x.op == "kernel"), target)
@@ -172,11 +173,13 @@ class CompiledGraph:
                     value = values.pop(source)
                     if source.op == "kernel" or "numpy" in source.attrs:
                         call.spare.setdefault(source.type, []).append(value)
-        return [self._to_numpy(values[node], own=node.op == "kernel") for node in self.graph.outputs]
+        return [self._to_numpy(values[node], own=node.op == "kernel") for node in self._results]
 
     def _run(self, node: Node, inputs: Sequence[Any], call: _Call) -> Any:
         if node.op == "item":
             return call.take_sizes(node, inputs[0][node.attrs["index"]])
+        if node.op == "counted":
+            return call.take_sizes(node, np.empty(self._to_numpy(inputs[0]), node.dtype))
         if node.op == "opaque" and "numpy" not in node.attrs:
             return call.take_sizes(node, self.functions[node](*map(self._to_numpy, inputs)))
         try:  # One step, since several threads may be running the graph.
@@ -210,4 +213,4 @@ def compile_graph(
 ) -> CompiledGraph:
     """`opaque` compiles a node that only the host can run. Compiled kernels are shared between graphs."""
     target = target or native_target()
-    return CompiledGraph(planner(graph, target), target, opaque)
+    return CompiledGraph(planner(graph, target), len(graph.outputs), target, opaque)

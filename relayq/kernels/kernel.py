@@ -19,7 +19,7 @@ from relayq.graph.layer import Layer
 from relayq.graph.node import Node, TensorType
 from relayq.graph.sizes import Symbol, at, symbols_in, typical, usual_calls
 from relayq.kernels import tir
-from relayq.kernels.builder import Builder, Memory, index, one_of
+from relayq.kernels.builder import Builder, Memory, constant, index, one_of
 from relayq.kernels.care import NO_CARE, Care
 from relayq.kernels.extern import extern
 from relayq.kernels.size_values import Values, with_size_values
@@ -32,6 +32,7 @@ Knobs = Mapping[str, int]
 Space = Mapping[str, tuple[int, ...]]
 
 FLAG = TensorType((1,), "int32")
+CONDITION = TensorType((1,), "float32")
 GENERATION = "relayq_generation"
 """The function that returns the number of the generation of CPU that a module runs on."""
 
@@ -90,7 +91,8 @@ class Generator(ABC):
 class Kernel:
     """With a `loop`, it runs that loop's kernels, and `layer` only describes its inputs and its result.
 
-    In a module for several `generations` of CPU, it does its work only on those that it names.
+    In a module for several `generations` of CPU, it does its work only on those that it names. In an
+    arm of a branch it has `gates`: whether each of its last inputs must be positive for it to run.
     """
 
     name: str
@@ -99,11 +101,12 @@ class Kernel:
     care: Care = NO_CARE
     loop: Loop | None = None
     generations: tuple[int, ...] = ()
+    gates: tuple[bool, ...] = ()
 
     @property
     def description(self) -> str:
-        """What a tuning log knows it by. Care and generations have no bearing on which knobs are best."""
-        return codec.dumps(replace(self, care=NO_CARE, generations=()))
+        """What a tuning log knows it by. The rest has no bearing on which knobs are best."""
+        return codec.dumps(replace(self, care=NO_CARE, generations=(), gates=()))
 
     @property
     def alternatives(self) -> list[Kernel]:
@@ -112,9 +115,12 @@ class Kernel:
 
     @property
     def inputs(self) -> tuple[TensorType, ...]:
-        """The layer's. On a GPU, the flag of refusals follows them if the kernel writes or reads it."""
-        has_flag = self.machine.is_gpu and (self.care.refuses or self.care.poisons)
-        return (*self.layer.inputs, FLAG) if has_flag else self.layer.inputs
+        """The layer's, the flag of refusals if it has that, and a condition for each gate."""
+        return (*self.layer.inputs, *[FLAG] * self._has_flag, *[CONDITION] * len(self.gates))
+
+    @property
+    def _has_flag(self) -> bool:
+        return self.machine.is_gpu and (self.care.refuses or self.care.poisons)
 
     @cached_property
     def symbols(self) -> list[Symbol]:
@@ -185,8 +191,9 @@ class Kernel:
 
         def write(kernel: Kernel) -> Stmt:
             k = Builder(self.machine.register_scope, self.care, threaded)
-            k.refused = memories[count] if len(self.inputs) > count else refused
-            kernel.write(k, chosen, memories[:count], memories[-1])
+            k.refused = memories[count] if self._has_flag else refused
+            conditions = memories[count + self._has_flag : -1]
+            kernel.write(k, chosen, [*memories[:count], *conditions], memories[-1])
             return k.finish()
 
         return with_size_values(self, values, write)
@@ -197,6 +204,14 @@ class Kernel:
             running = tir.T.call_pure_extern("int32", GENERATION)
             with k.when(reduce(tir.T.Or, (tir.T.EQ(running, index(n)) for n in self.generations))):
                 replace(self, generations=()).write(k, knobs, inputs, output)
+        elif self.gates:
+            count = len(self.layer.inputs)
+            tests = zip((x.load(0) > constant(0) for x in inputs[count:]), self.gates, strict=True)
+            is_taken = reduce(tir.T.And, (test if wanted else tir.T.Not(test) for test, wanted in tests))
+            # The host cannot read a GPU's memory without waiting for it.
+            on_host, k.gate = (True, is_taken) if self.machine.is_gpu else (is_taken, True)
+            with k.when(on_host):
+                replace(self, gates=()).write(k, knobs, inputs[:count], output)
         elif self.loop:
             self.loop.write(k, self, knobs, inputs, output)
         else:

@@ -5,12 +5,15 @@ from functools import partial
 from typing import Any
 
 from relayq.errors import RelayqError
+from relayq.graph.counts import without_counts
 from relayq.graph.node import Graph, Node
 from relayq.graph.sizes import LARGEST, bounds
 from relayq.graph.verify import Form, gives
 from relayq.kernels.arange import arange_layer
 from relayq.kernels.care import assign_care
+from relayq.kernels.gates import with_gates
 from relayq.kernels.kernel import Generator, Kernel, import_backend
+from relayq.kernels.routines import routine_layer
 from relayq.kernels.scan import plan_scan
 from relayq.kernels.scatter import scatter_layer
 from relayq.passes.fuse import fuse
@@ -34,13 +37,16 @@ def plan(graph: Graph, target: Any, machine: Any = None) -> Graph:
     """Afterwards there are only `kernel` nodes, inputs, constants, and what the host runs itself.
 
     Finding the target's `machine` takes as long as planning a layer, so a frequent caller may pass it.
+    If the graph has `counted` nodes, they lead the outputs.
     """
     backend = backend_for(target)
     for node in graph.nodes:
         if node.type and bounds(node.size)[0] > LARGEST:
             raise RelayqError(f"A tensor of shape {node.shape} has over 2^30 elements. Use a smaller batch.")
     machine = machine or backend.machine_for(target)
-    return backend.finish(assign_care(_to_kernels(graph, backend, machine)), machine)
+    graph, counts = without_counts(graph)
+    graph = graph.with_outputs([*(x for x in counts if x.op == "counted"), *graph.outputs])
+    return with_gates(backend.finish(assign_care(_to_kernels(graph, backend, machine)), machine))
 
 
 def _to_kernels(graph: Graph, backend: Any, machine: Any) -> Graph:
@@ -55,6 +61,8 @@ def _to_kernels(graph: Graph, backend: Any, machine: Any) -> Graph:
             )
         elif node.op == "scatter":
             node = scatter_layer(node).with_attrs(generator=backend.SCATTER.name)
+        elif node.op == "routine":
+            node = routine_layer(node).with_attrs(generator=backend.ROUTINES.name)
         elif node.op == "arange":
             node = arange_layer(node).with_attrs(generator=backend.ARANGE.name)
         if node.op != "layer":

@@ -6,8 +6,9 @@ results are narrowed on the way out. The casts between two rules then cancel.
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
 import numpy as np
@@ -17,13 +18,23 @@ from relayq.graph import LayerInfo, Node
 from relayq.graph import build as b
 from relayq.graph.integers import TYPES as INTEGERS
 from relayq.graph.rules import Declined, RuleTable
-from relayq.graph.sizes import whole
+from relayq.graph.sizes import LARGEST, whole
 from relayq.onnx_io.shape_arithmetic import Ratio
 
 WIDENED = ("float16", "bool")
 
 
 class Context(Protocol):
+    is_nested: bool
+    blocked: dict[tuple[Node, int], Any]
+    """The `compressed.Blocks` behind a dequantized matrix, by that and the axis that they run along."""
+
+    def any_input(self) -> Node: ...
+
+    def count(self, value: Node, at_most: int = LARGEST) -> int: ...
+
+    def positive_places(self, flags: Node) -> Node: ...
+
     def widen(self, x: Node) -> Node: ...
 
     def known(self, x: Node) -> np.ndarray: ...
@@ -91,13 +102,32 @@ class OnnxCall:
             raise Declined
         return [] if value is None else list(map(whole, value.ravel()))
 
+    def extents(self, position: int, attribute: str = "") -> list[int]:
+        """Like `ints`, except that some of them may depend on the data. Those cannot be negative."""
+
+        def elements(x: Node) -> list[int]:
+            with contextlib.suppress(Declined):
+                return replace(self, sources=[x], attrs={}).ints(0)
+            if x.op == "reshape" or (x.op == "concat" and x.rank == 1):
+                return [n for piece in x.inputs for n in elements(piece)]
+            if x.is_open or x.dtype not in INTEGERS:
+                raise Declined
+            flat = b.reshape(x, (x.size,))
+            return [
+                self.context.count(b.slice_axis(flat, 0, i, i + 1) if x.size > 1 else x)
+                for i in range(x.size)
+            ]
+
+        is_input = self.has(position) and attribute not in self.attrs
+        return elements(self.source(position)) if is_input else self.ints(position, attribute)
+
     def only_first_output(self) -> None:
         if any(self.wanted[1:]):
             raise Declined
 
     def info(self, op: str, weights: Node) -> LayerInfo:
         precision = "float16" if self.source(0).dtype == "float16" else "float32"
-        return LayerInfo(op, self.name, weights.shape, precision=precision)
+        return LayerInfo(op, self.name, weights.shape, precision=precision, nested=self.context.is_nested)
 
 
 Convert = Callable[[OnnxCall], Node | Sequence[Node]]

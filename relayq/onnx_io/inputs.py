@@ -1,9 +1,11 @@
 """The model's inputs, with a size or a symbol for each dimension."""
 
+import math
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import onnx
 
 from relayq.errors import RelayqError
@@ -13,7 +15,7 @@ from relayq.graph.conditions import open_size
 from relayq.graph.node import is_plain
 from relayq.graph.sizes import is_open
 from relayq.graph.usual_sizes import new_symbol
-from relayq.shapes import Bounds, extent
+from relayq.shapes import Bounds, Constant, extent
 
 Shapes = Mapping[str, Any]
 Extent = int | Bounds
@@ -33,7 +35,8 @@ def placeholders(graph: onnx.GraphProto, shapes: Shapes | None) -> list[Node]:
             f"shapes must map input names to shapes, as in {{'input': (1, 3)}}, not {shapes!r}."
         )
     inputs, wanted = _inputs(graph), _wanted(graph, shapes)
-    may_be_empty = _only_joined(graph, wanted)
+    inputs = {name: value for name, value in inputs.items() if name in wanted}
+    may_be_empty = _only_joined(graph, wanted) | _declared_empty(inputs)
     symbols: dict[str, int] = {}
     nodes = []
     for name, value in inputs.items():
@@ -49,10 +52,45 @@ def placeholders(graph: onnx.GraphProto, shapes: Shapes | None) -> list[Node]:
     return nodes
 
 
+def constants(graph: onnx.GraphProto, shapes: Shapes | None) -> list[Node]:
+    """The inputs for which `shapes` has a `Constant`."""
+    inputs, nodes = _inputs(graph), []
+    for name, given in (shapes or {}).items():
+        if not isinstance(given, Constant):
+            continue
+        if name not in inputs:
+            raise RelayqError(
+                f"A constant is given for {name!r}, but the model's inputs are "
+                f"{', '.join(map(repr, inputs))}."
+            )
+        dims, value = _declared_dims(inputs[name]), np.asarray(given.value)
+        dtype = onnx.helper.tensor_dtype_to_np_dtype(inputs[name].type.tensor_type.elem_type)
+        if (
+            dims is not None
+            and all(isinstance(n, int) for n in dims)
+            and math.prod(map(int, dims)) == value.size
+        ):
+            value = value.reshape(list(map(int, dims)))
+        has_shape = dims is None or (
+            len(dims) == value.ndim
+            and all(isinstance(n, str) or n == m for n, m in zip(dims, value.shape, strict=True))
+        )
+        has_type = value.dtype.kind in "biuf" and (
+            dtype.kind == "f" or np.array_equal(value.astype(dtype), value)
+        )
+        if not (has_shape and has_type):
+            raise RelayqError(
+                f"Input {name!r} is {dtype}{_show(dims or [])}, so it cannot be {given.value!r}."
+            )
+        nodes.append(b.const(value, dtype.name, name))
+    return nodes
+
+
 def _wanted(graph: onnx.GraphProto, shapes: Shapes | None) -> dict[str, list[tuple[str, Extent]]]:
     """For each axis of each input, a name and what it is to be."""
-    declared = {name: _declared_dims(value) for name, value in _inputs(graph).items()}
-    given = {name: _checked_shape(name, shape) for name, shape in (shapes or {}).items()}
+    bound = {node.name for node in constants(graph, shapes)}
+    declared = {name: _declared_dims(value) for name, value in _inputs(graph).items() if name not in bound}
+    given = {name: _checked_shape(name, shape) for name, shape in (shapes or {}).items() if name not in bound}
     by_symbol = _symbol_sizes(declared, given)
     wanted: dict[str, list[tuple[str, Extent]]] = {}
     batches, unsaid = set[str](), set[str]()
@@ -84,13 +122,27 @@ def _only_joined(graph: onnx.GraphProto, wanted: Mapping[str, Sequence[tuple[str
     joined, others = set[str](), set[str]()
     for name, axes in wanted.items():
         readers = [node for node in graph.node if name in node.input and node.op_type != "Shape"]
-        along = {
-            onnx.helper.get_node_attr_value(node, "axis") % len(axes) if node.op_type == "Concat" else None
-            for node in readers
-        }
+        along = {_joining_axis(node, len(axes)) for node in readers}
         for axis, (dim, _) in enumerate(axes):
             (joined if along == {axis} else others).add(dim)
     return joined - others
+
+
+def _joining_axis(node: onnx.NodeProto, rank: int) -> int | None:
+    if node.op_type == "Concat":
+        return int(onnx.helper.get_node_attr_value(node, "axis") % rank)
+    is_fused_attention = node.op_type.endswith("Attention") and rank > 3
+    return rank - 2 if is_fused_attention else None
+
+
+def _declared_empty(inputs: Mapping[str, onnx.ValueInfoProto]) -> set[str]:
+    """Some exporters write 0 for "any size", so such a dimension is open too."""
+    return {
+        f"{name}[{axis}]"
+        for name, value in inputs.items()
+        for axis, dim in enumerate(value.type.tensor_type.shape.dim)
+        if dim.HasField("dim_value") and not dim.dim_value
+    }
 
 
 def check_left_open(graph: onnx.GraphProto, shapes: Shapes | None, inputs: Sequence[Node]) -> None:

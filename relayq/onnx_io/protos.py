@@ -7,7 +7,7 @@ from typing import Any
 import onnx
 from onnx import helper
 
-from relayq.graph import TensorType
+from relayq.graph import Node, TensorType
 from relayq.graph.sizes import is_open
 
 
@@ -83,3 +83,9 @@ def element_types(graph: onnx.GraphProto) -> list[str]:
 def dimensions(shape: Sequence[int]) -> list[int | str]:
     """As ONNX declares them: an open one by its formula."""
     return [str(n) if is_open(n) else n for n in shape]
+
+
+def in_place(proto: onnx.NodeProto, results: Sequence[Node]) -> list[Node]:
+    """One result for each of the node's outputs, from one for each that has a name."""
+    by_name = dict(zip(filter(None, proto.output), results, strict=False))
+    return [by_name.get(each, results[0]) for each in proto.output]

@@ -103,6 +103,15 @@ def _scatter(node: Node) -> Node:
     return onnx_node("ScatterElements", node, x, spread, updates, axis=1, reduction=reduction)
 
 
+def _routine(node: Node) -> Node:
+    """Those that a reduction of integers is made of."""
+    if node.attrs["kind"] == "running_sum":
+        return onnx_node("CumSum", node, *node.inputs, b.const(1, "int64"))
+    assert node.attrs["kind"] == "largest" and node.shape[1] == 1
+    places = onnx_node("ArgMax", node, *node.inputs, dtype="int64", axis=1)
+    return onnx_node("Cast", node, places, to=element_type(node.dtype))
+
+
 def _max(node: Node) -> Node:
     x, y = node.inputs
     return (
@@ -208,6 +217,7 @@ _RULES: dict[str, Callable[[Node], Node]] = {
     "arange": _arange,
     "icompare": _compare,
     "scatter": _scatter,
+    "routine": _routine,
     "add": _add,
     "mul": _mul,
     "max": _max,

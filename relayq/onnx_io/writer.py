@@ -1,7 +1,7 @@
 """Write a graph of ONNX ops as a model. Ops that the reader has no rule for go back as they came."""
 
 import itertools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import onnx
@@ -11,9 +11,10 @@ from relayq.graph import Graph, Node
 from relayq.graph import build as b
 from relayq.kernels.jit import compile_graph
 from relayq.onnx_io.call import element_type
+from relayq.onnx_io.host_import import Frontend
 from relayq.onnx_io.operands import with_fusable_operands
 from relayq.onnx_io.protos import dimensions, rename, static_type
-from relayq.onnx_io.reader import Frontend, read
+from relayq.onnx_io.reader import read
 from relayq.onnx_io.translate import OPSET, to_onnx_ops
 
 
@@ -28,6 +29,9 @@ class KeepAsOnnx:
 
     def lift_onnx(self, model: onnx.ModelProto) -> Graph:
         return _kept(self.host, model)
+
+    def onnx_ops(self) -> Collection[str]:
+        return self.host.onnx_ops()
 
     def compile_opaque(self, node: Node) -> Callable[..., Any]:
         run = compile_graph(read(node.attrs["model"], frontend=self.host), self.host.compile_opaque)

@@ -114,6 +114,7 @@ _RULES: dict[str, Callable[..., Interval]] = {
     "exp": _exp,
     "sigmoid": lambda x: Interval(0, 1, x.nan),
     "tanh": lambda x: Interval(-1, 1, x.nan),
+    **dict.fromkeys(("sin", "cos"), lambda x: Interval(-1.001, 1.001, x.nan or x.infinite)),
     "erf": lambda x: Interval(-1, 1, x.nan),
     "exp2_gate": _gate,
     "erf_gate": _gate,

@@ -19,6 +19,7 @@ def _is_conv(info: LayerInfo) -> bool:
 
 def number_layers(graph: Graph) -> Graph:
     """2-D convs first, in post-order as stock TVM counts them; then other convs; then all other layers.
+    Nested convs follow the rest, so that the indices of those do not depend on them.
 
     A layer that depends on no input folds to a constant, and has no number.
     """
@@ -33,7 +34,7 @@ def number_layers(graph: Graph) -> Graph:
         )
     if all(info.order is not None for _, info in found):
         return graph
-    found.sort(key=lambda layer: (not _is_conv(layer[1]), layer[1].op != "conv2d"))
+    found.sort(key=lambda layer: (not _is_conv(layer[1]), layer[1].nested, layer[1].op != "conv2d"))
     numbered = {
         node: replace(info, order=i, index=i if _is_conv(info) else None, name=info.name or f"{info.op}_{i}")
         for i, (node, info) in enumerate(found)
@@ -55,7 +56,8 @@ def by_index(table: Sequence[LayerInfo], indices: Iterable[int], option: str) ->
             raise RelayqError(
                 f"{option} has {index}, but this model has {count if convs else 'no convolutions'}. {HINT}"
             )
-    return [convs[index] for index in indices]
+    from_the_end = sorted(convs, key=lambda info: not info.nested)
+    return [(convs if index >= 0 else from_the_end)[index] for index in indices]
 
 
 def by_name(table: Sequence[LayerInfo], patterns: Iterable[str], option: str) -> list[LayerInfo]:

@@ -14,6 +14,7 @@ from relayq.graph import build as b
 from relayq.graph import compose, integers, recurrent
 from relayq.graph.node import Graph, Node, TensorType, Window
 from relayq.graph.ops import Kind, kind, value_of
+from relayq.graph.routines import is_routine
 from relayq.graph.verify import Form, gives
 from relayq.graph.view import View
 
@@ -63,6 +64,8 @@ class _Expander:
             return self.inline(node.attrs["layer"].graph(), node.inputs, node)[0]
         if node.op == "scan":
             return self.unrolled(node)
+        if is_routine(node, "branch"):
+            return b.select(b.reshape(node.inputs[0], ()), *node.inputs[1:])
         if kind(node) is Kind.ELEMENTWISE:
             return b.broadcast(self.elementwise(_unbroadcast(node)), node.shape)
         if node.op in ("gather", "scatter"):

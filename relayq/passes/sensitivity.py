@@ -26,6 +26,14 @@ def _decides_on(node: Node) -> tuple[Node, ...]:
             return () if node.inputs[0] is node.inputs[1] else node.inputs[:1]
         case "cast":
             return () if "float" in node.dtype or "float" not in node.inputs[0].dtype else node.inputs
+        case "routine":
+            decides = {
+                "largest": slice(None),
+                "places": slice(None),
+                "suppress": slice(None),
+                "branch": slice(1),
+            }
+            return node.inputs[decides.get(node.attrs["kind"], slice(0))]
         case "opaque":  # It may do anything.
             return () if "numpy" in node.attrs else node.inputs
     return ()

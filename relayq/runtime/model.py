@@ -112,7 +112,7 @@ class Model:
         except (RuntimeError, ValueError, TypeError) as error:
             if inputs.BAD_VALUE in str(error):
                 raise inputs.bad_value_error(self.inputs, arrays, self._manifest) from None
-            if self._is_open:
+            if self._is_open or inputs.BAD_SIZE in str(error):
                 raise inputs.bad_size_error(self.inputs, arrays, self._manifest, _reason(error)) from None
             raise
         choice.record(perf_counter() - start, size)

@@ -101,7 +101,7 @@ BARE_RUNTIME = """
 import sys, importlib, pathlib, numpy
 from relayq.runtime import installed
 runtime = importlib.import_module(f"relayq.runtime.{installed.host_name()}_executor")
-executor = runtime.open_library(pathlib.Path(sys.argv[1]), "cpu")
+executor = runtime.open_library(pathlib.Path(sys.argv[1]), "cpu", False)
 executor.set_inputs([numpy.load("image.npy")])
 try:
     executor.run()

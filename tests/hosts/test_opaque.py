@@ -89,24 +89,36 @@ def test_a_call_of_another_function():
 
 
 @pytest.mark.slow
+def test_layers_in_a_branch_and_in_another_function_are_quantized():
+    x, inner, flag = stock.var("x0", SHAPE), stock.var("inner", SHAPE), stock.var("x1", (), "bool")
+    helper = stock.module([inner], nn.relu(conv(inner)))["main"]
+    if RELAY:
+        mod = tvm.IRModule({"helper": helper})
+        y = conv(x)
+        mod["main"] = ir.Function([x, flag], conv(ir.If(flag, conv(y), mod.get_global_var("helper")(y)) + y))
+    else:
+        builder = ir.BlockBuilder()
+        name = builder.add_func(helper.without_attr("global_symbol"), "helper")
+        with builder.function("main", [x, flag]):
+            y = builder.emit(conv(x))
+            builder.emit_func_output(conv(builder.emit(ir.If(flag, conv(y), name(y)))))
+        mod = builder.get()
+    quantized = relayq.quantize(
+        mod, dataset=[(WEIGHTS.normal(*SHAPE), np.array(i % 2 == 0)) for i in range(32)]
+    )
+    assert [(row.nested, row.precision) for row in relayq.layers(quantized)] == [
+        (x, "int8") for x in (0, 0, 1, 1)
+    ]
+    library = relayq.build(quantized)
+    for taken in map(np.array, (True, False)):
+        assert stock.relative_error(library(IMAGE, taken), stock.run_on_vm(mod, IMAGE, taken)[0]) < 0.06
+
+
+@pytest.mark.slow
 def test_a_shape_that_depends_on_the_data():
     x = stock.var("x0", SHAPE)
     found = op.argwhere(op.greater(x, const(0.0))) if RELAY else op.nonzero(op.greater(x, const(0.0)))
     check(stock.module([x], [conv(conv(x)), found]), IMAGE)
-
-
-@pytest.mark.slow
-def test_a_symbolic_batch_leaves_its_layers_in_float_and_says_why():
-    x = stock.var("x0", (ir.Any() if RELAY else tvm.tirx.Var("n", "int64"), 8))
-    mod = stock.module([x], nn.relu(WEIGHTS.dense(x, 8, 4)))
-    quantized = relayq.quantize(mod)
-    assert [(row.precision, row.reason) for row in relayq.layers(quantized)] == [
-        ("float32", "its shape is not static")
-    ]
-    library = relayq.build(quantized)
-    for samples in (2, 3):
-        rows = WEIGHTS.normal(samples, 8)
-        np.testing.assert_allclose(library(rows), stock.run_on_vm(mod, rows)[0], atol=1e-5)
 
 
 @pytest.mark.slow

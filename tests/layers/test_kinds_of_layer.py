@@ -110,9 +110,7 @@ def test_ops_of_the_host_pass_bools_and_several_results():
         np.testing.assert_array_equal(actual, expected, strict=True)
 
 
-@pytest.mark.parametrize(
-    ("op", "message"), [("NonZero", "depends on the data"), ("Unheard", "not supported")]
-)
+@pytest.mark.parametrize(("op", "message"), [("Det", "not supported"), ("Unheard", "not supported")])
 def test_ops_that_cannot_be_compiled_are_named(op, message):
     net = Net()
     with pytest.raises(relayq.RelayqError, match=f"'{op.lower()}0'.*{message}"):

@@ -49,8 +49,6 @@ def test_symbolic_dimensions(dims, shapes, expected):
 @pytest.mark.parametrize(
     ("dims", "shapes", "message"),
     [
-        (("batch", "tokens"), None, "tokens needs a size. Give it with --shape a=1,N"),
-        (("seq_len", "batch", 4), None, "--shape a=N,1,4"),
         (("batch", 4), {"c": (1, 4)}, "the model's inputs are 'a', 'b'"),
         (("batch", 4), {"a": (1, 4, 1)}, "'a' is [batch, 4] in the model, so it cannot be [1, 4, 1]"),
         (("batch", 4), {"a": (1, 5)}, "cannot be [1, 5]"),

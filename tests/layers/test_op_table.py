@@ -8,7 +8,7 @@ import numpy as np
 import tvm
 
 from relayq import kernels
-from relayq.graph import Graph, LayerInfo, Window, compose
+from relayq.graph import Graph, LayerInfo, Window, compose, routines
 from relayq.graph import build as b
 from relayq.graph.ops import OPS, Kind
 from relayq.graph.packed import Packed, Packing
@@ -78,6 +78,11 @@ def rows():
         (["reduce"], "softmax, layer norm and other reductions", compose.softmax(image("float32"))),
         (["gather"], "embedding, resize, reflected padding", b.gather(image(), indices, 1)),
         (["scatter"], "ONNX's scatters", b.scatter(matrix, indices_3d, matrix)),
+        (
+            ["routine"],
+            "sorting, running totals, suppression, random numbers, a branch's result",
+            routines.largest(b.placeholder("x", (4, 64)), 3),
+        ),
         (["concat"], "concatenation", b.concat([image(), image()], -1)),
         (["pad"], "constant padding that no conv absorbs", b.pad(image(), [(0, 0), (1, 1), (1, 1), (0, 0)])),
         (

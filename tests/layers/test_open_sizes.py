@@ -302,3 +302,14 @@ def test_a_sample_that_does_not_fit_is_named():
         RelayqError, match=r"Batch 0 .* has shape \(1, 4, 8, 8\), but the model takes \[batch, 3,"
     ):
         relayq.quantize(relayq.from_onnx(pyramid()), dataset=[normal(1, 4, 8, 8)])
+
+
+@pytest.mark.slow
+def test_scalars_go_in_and_out_beside_open_sizes():
+    net = Net()
+    scaled = net.Mul(net.input(2, "width"), net.input())
+    library = relayq.build(relayq.from_onnx(net.model(scaled, net.ReduceSum(scaled, keepdims=0))))
+    assert [x.tolist() for x in library(np.ones((2, 1), "float32"), np.array(3, "float32"))] == [
+        [[3], [3]],
+        6,
+    ]

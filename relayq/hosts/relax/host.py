@@ -1,5 +1,6 @@
 """The `Host` for Relax."""
 
+import contextlib
 import warnings
 from typing import Any
 
@@ -43,8 +44,17 @@ def type_of(expression: Any) -> TensorType | None:
 def lift_onnx(model: Any) -> Graph:
     from tvm.relax.frontend.onnx import from_onnx
 
-    with warnings.catch_warnings(action="ignore"):
+    with (
+        warnings.catch_warnings(action="ignore"),
+        contextlib.redirect_stdout(None),
+    ):  # It prints its failures.
         return lift(from_onnx(model))
+
+
+def onnx_ops() -> list[str]:
+    from tvm.relax.frontend.onnx import onnx_frontend
+
+    return list(onnx_frontend._get_convert_map())
 
 
 def build(graph: Graph, target: Any) -> Any:

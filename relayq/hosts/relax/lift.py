@@ -11,15 +11,17 @@ from relayq.graph import Graph, Node, TensorType
 from relayq.graph import build as b
 from relayq.graph.conditions import require_equal
 from relayq.graph.sizes import is_open, symbols_in
-from relayq.hosts import encoding, lifting
+from relayq.hosts import bodies, encoding, lifting
 from relayq.hosts.lifting import Call, HostCall, Value
-from relayq.hosts.relax import expressions, opaque, tir_calls
+from relayq.hosts.relax import expressions, opaque, pytorch, tir_calls
 from relayq.hosts.relax.symbols import SizeReader
 from relayq.hosts.rules import RULES
 from relayq.passes.partition import STAGES
 
 
 def lift(mod: Any, params: Any = None) -> Graph:
+    if pytorch.is_program(mod):
+        return pytorch.lift_program(mod, lift)
     mod = _as_module(mod)
     params = _by_name(mod["main"], params)
     return lifting.lifted(lambda: _read(mod, params))
@@ -86,14 +88,20 @@ class _RelaxLifter:
         self.values: dict[Any, Value] = {}
         self.sizes = SizeReader(symbols_in(encoding.stored_input_types(mod)), mod["main"].attrs)
         self.shapes_defined_by: dict[Node, Any] = {}
+        self.callers = ["main"]
 
     def bind(self, binding: Any) -> None:
         variable, expression = binding.var, binding.value
-        if isinstance(binding, relax.MatchCast) and not self.is_trivial_cast(binding):
+        if isinstance(expression, relax.Var) and getattr(self.values.get(expression), "op", "") == "counted":
+            value = self.values[expression]
+            self.sizes.identify(variable.ty, value.shape)
+        elif isinstance(binding, relax.MatchCast) and not self.is_trivial_cast(binding):
             self.sizes.define(variable.ty, is_input=False)
             value = self.opaque(binding, variable)
             first = next(lifting.flatten(value))
             self.shapes_defined_by[first] = opaque.declared_type(first)
+        elif (inlined := self.inlined(expression)) is not None:
+            value = inlined
         elif isinstance(expression, relax.Call):
             value = self.call(expression, variable)
         elif isinstance(expression, relax.Var | relax.Tuple) or expressions.is_tensor_constant(expression):
@@ -105,6 +113,57 @@ class _RelaxLifter:
         else:
             value = self.opaque(expression, variable)
         self.values[variable] = value
+
+    def inlined(self, expression: Any) -> Value | None:
+        is_call = isinstance(expression, relax.Call) and isinstance(expression.op, tvm.ir.GlobalVar)
+        if not (is_call or isinstance(expression, relax.If)):
+            return None
+        read = (
+            expression.args
+            if is_call
+            else [x for x in relax.analysis.free_vars(expression) if x in self.values]
+        )
+        operands = tuple(map(self.value_of, read))
+        if not bodies.are_fixed(operands):
+            return None
+        if is_call:
+            return self.inlined_call(expression.op.name_hint, operands)
+        condition, flag = self.value_of(expression.cond), relax.Var("flag", expression.cond.ty)
+        if not condition.type:
+            return None
+        cast = HostCall(relax.op.astype(flag, "float32"), (flag,), self.module, True)
+        arms = self.body(expression.true_branch), self.body(expression.false_branch)
+        as_float = TensorType(condition.shape, "float32")
+        return bodies.inlined_branch(arms, operands, lambda: lifting.opaque(cast, [condition], as_float))
+
+    def inlined_call(self, name: str, operands: tuple[Value, ...]) -> Value | None:
+        function = self.module[name]
+        is_plain = (
+            isinstance(function, relax.Function)
+            and function.is_pure
+            and set(function.attrs.keys()) <= {"global_symbol"}
+        )
+        if (
+            name in self.callers
+            or not is_plain
+            or not all(expressions.fixed_type(x.ty) for x in function.params)
+        ):
+            return None
+        self.values.update(zip(function.params, operands, strict=True))
+        self.callers.append(name)
+        result = self.body(function.body)
+        self.callers.pop()
+        return bodies.inlined_call(result, operands)
+
+    def body(self, sequence: Any) -> Value:
+        """What it binds is forgotten afterwards, since it may yet be left to TVM."""
+        values, shapes = dict(self.values), dict(self.shapes_defined_by)
+        for block in sequence.blocks:
+            for binding in block.bindings:
+                self.bind(binding)
+        result = self.value_of(sequence.body)
+        self.values, self.shapes_defined_by = values, shapes
+        return result
 
     def is_trivial_cast(self, binding: Any) -> bool:
         """relayq writes one after each of its own open results."""

@@ -26,7 +26,8 @@ class _RelaxMaker:
             return opaque.write(self.builder, node.attrs["call"], operands)
         if node.op == "item":
             return self.builder.emit(relax.TupleGetItem(operands[0], node.attrs["index"]))
-        return self.builder.emit(expressions.own_call(node.op, operands, **encoding.call_attributes(node)))
+        value = self.builder.emit(expressions.own_call(node.op, operands, **encoding.call_attributes(node)))
+        return self.builder.match_cast(value, self.sizes.type(node.tensor)) if node.op == "counted" else value
 
     def end_region(
         self, results: Sequence[Any], number: int, last: bool, sizing: lowering.Sizing

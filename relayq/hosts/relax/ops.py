@@ -25,6 +25,7 @@ from relayq.hosts.relax.program import program_call
 from relayq.hosts.relax.symbols import SizeReader, SizeWriter
 from relayq.hosts.stock_ops import for_stock_ops
 from relayq.kernels import Kernel, tir
+from relayq.kernels.extern import empty_tensor
 from relayq.kernels.knobs import emit_with
 from relayq.runtime.manifest import SECTION, Manifest, as_stored
 
@@ -34,6 +35,13 @@ def register() -> None:
         _register(op, FInferType=_result_type, FLowerBuiltin=lambda builder, call: relax.op.null_value())
     for op in encoding.FLOAT_MARKERS:
         _register(op, FLegalize=lambda builder, call: call if _is_primitive(call) else call.args[0])
+    _register(
+        "counted",
+        FInferType=_result_type,
+        FLegalize=_count,
+        RequiresArgumentShapes=False,
+        FDataDependent=True,
+    )
     _register("plan", FInferType=_marker_type, FLegalize=_plan_region, FLowerBuiltin=_refuse_unplanned)
     _register("plan", RequiresArgumentShapes=False, FDataDependent=True)  # Or open regions are passed over.
 
@@ -52,6 +60,17 @@ def _result_type(call: Any, builder: Any) -> Any:
 
 def _marker_type(call: Any, builder: Any) -> Any:
     return relax.TupleType([result.ty for result in call.args])
+
+
+def _count(builder: Any, call: Any) -> Any:
+    extents, operand = [tir.T.Var("count", "int64"), 0], te.placeholder((2,), "int64")
+    shape = relax.call_pure_packed(
+        "vm.builtin.tensor_to_shape", call.args[0], ty_args=relax.ShapeType(ndim=2)
+    )
+    builder.match_cast(builder.emit(shape), relax.ShapeType(extents))
+    function = te.create_prim_func([operand, *empty_tensor([operand])]).without_attr("global_symbol")
+    callee = builder.add_func(leftovers.finished(function), "relayq_counted")
+    return relax.call_tir(callee, list(call.args), relax.TensorType(extents, "int32"))
 
 
 def _refuse_unplanned(builder: Any, call: Any) -> Any:

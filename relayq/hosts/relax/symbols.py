@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from tvm import relax
@@ -53,6 +53,12 @@ class SizeReader:
                 new = new_symbol(name, axis, len(extents), str(declared.dtype), low, high)
                 symbol = self._stored.get(name, new if is_input else Symbol(name, LENGTH, low=0))
                 self._sizes[variable], self.variables[name] = open_size(symbol), variable
+
+    def identify(self, declared: Any, shape: Sequence[int]) -> None:
+        """The variables among the extents of this type are the symbols that `shape` has there."""
+        for variable, size in zip(_extents(declared) or [], shape, strict=False):
+            if isinstance(variable, T.Var):
+                self._sizes[variable], self.variables[str(size)] = size, variable
 
     def size(self, expression: Any) -> int | None:
         """None if it is not arithmetic on known variables."""

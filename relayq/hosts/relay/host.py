@@ -1,6 +1,7 @@
 """The `Host` for Relay."""
 
 import os
+import sys
 import warnings
 from typing import Any
 
@@ -10,12 +11,12 @@ from tvm import relay
 from relayq.graph import Graph, TensorType
 from relayq.hosts import cpu_check
 from relayq.hosts import target as targets
-from relayq.hosts.relay import cuda, expressions, opaque, ops, repairs, rules
+from relayq.hosts.relay import cuda, expressions, opaque, ops, qnn, repairs, rules
 from relayq.hosts.relay.lift import graph_type, lift
 from relayq.hosts.relay.lower import inline, lower, lower_stages
 from relayq.hosts.relay.opaque import compile_opaque
 
-__all__ = ["compile_opaque", "inline", "lift", "lower", "lower_stages", "rules"]
+__all__ = ["compile_opaque", "inline", "lift", "lower", "lower_stages", "qnn", "rules"]
 
 # These passes leave relayq's ops as they are, yet infer all the types again, some of them dozens of times.
 _FOR_STOCK_OPS = (
@@ -46,6 +47,10 @@ def type_of(expression: Any) -> TensorType | None:
 def lift_onnx(model: Any) -> Graph:
     with warnings.catch_warnings(action="ignore"), opaque.stock_kernels(opt_level=2):
         return lift(*relay.frontend.from_onnx(model))
+
+
+def onnx_ops() -> list[str]:
+    return list(relay.frontend.onnx._get_convert_map(sys.maxsize))
 
 
 def build(graph: Graph, target: Any) -> Any:

@@ -1,5 +1,6 @@
 """Relay to graph."""
 
+import contextlib
 import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -11,7 +12,7 @@ from relayq.errors import RelayqError
 from relayq.graph import Graph, Node, TensorType
 from relayq.graph import build as b
 from relayq.graph.node import is_plain
-from relayq.hosts import encoding, lifting
+from relayq.hosts import bodies, encoding, lifting
 from relayq.hosts.lifting import Call, HostCall, Type, Value
 from relayq.hosts.relay import expressions, opaque
 from relayq.hosts.relay.expressions import identity
@@ -20,7 +21,13 @@ from relayq.passes.partition import STAGES
 from relayq.runtime import installed
 
 _SCOPES = (relay.If, relay.Function, relay.Match)
+# If no rule takes one of these, it hides an 8-bit dot product, which `opaque.safe_arguments` must see.
+_QNN_PRODUCTS = ("qnn.conv2d", "qnn.dense", "qnn.batch_matmul")
 _EFFECTS = (relay.RefCreate, relay.RefRead, relay.RefWrite)
+
+
+class _HasEffects(RelayqError):
+    pass
 
 
 def lift(mod: Any, params: Any = None) -> Graph:
@@ -28,14 +35,13 @@ def lift(mod: Any, params: Any = None) -> Graph:
     params = lifting.check_params(params, [variable.name_hint for variable in mod["main"].params])
     mod = _typed(mod, params)
     order = _walk(mod)
-    for is_needed, prepare in (
-        (_is_qnn_product, _without_qnn),
-        (_has_scope, _with_simple_scopes),
-    ):
-        if any(is_needed(expression) for expression, _ in order):
-            mod = _typed(prepare(mod), {})
-            order = _walk(mod)
-    return lifting.lifted(lambda: _read(mod, order, params))
+    if any(_has_scope(expression) for expression, _ in order):
+        mod = _typed(_with_simple_scopes(mod), {})
+        order = _walk(mod)
+    graph = lifting.lifted(lambda: _read(mod, order, params))
+    if any(node.attrs.get("op") in _QNN_PRODUCTS for node in graph.nodes):
+        return lift(_without_qnn(mod), params)
+    return graph
 
 
 def _read(mod: Any, order: Sequence[tuple[Any, list[int]]], params: Mapping[str, Any]) -> Graph:
@@ -90,11 +96,6 @@ def _walk(mod: Any) -> list[tuple[Any, list[int]]]:
     return list(expressions.post_order([mod["main"].body], _operands))
 
 
-def _is_qnn_product(expression: Any) -> bool:
-    """These hide an 8-bit dot product, which `opaque.safe_arguments` must see."""
-    return expressions.op_name(expression) in ("qnn.conv2d", "qnn.dense", "qnn.batch_matmul")
-
-
 def _without_qnn(mod: Any) -> Any:
     """Once a stock build has run for x86, lowering a requantize asks for the current target."""
     with tvm.target.Target("llvm"):
@@ -137,13 +138,15 @@ def _operands(expression: Any) -> Sequence[Any]:
             return relay.analysis.free_vars(expression)
         return [expression.value, expression.body]
     if isinstance(expression, _EFFECTS):
-        raise RelayqError("The main function changes references, which relayq cannot reorder. Remove them.")
+        raise _HasEffects("The main function changes references, which relayq cannot reorder. Remove them.")
     return relay.analysis.free_vars(expression) if isinstance(expression, _SCOPES) else []
 
 
 class _RelayLifter:
-    def __init__(self, mod: Any, order: Sequence[tuple[Any, list[int]]]) -> None:
-        self.module = mod
+    def __init__(
+        self, mod: Any, order: Sequence[tuple[Any, list[int]]], callers: tuple[str, ...] = ("main",)
+    ) -> None:
+        self.module, self.callers = mod, callers
         self.order = order
         self.size_names = (f"size{i}" for i in itertools.count())
         self.values: dict[int, Value] = {}
@@ -170,10 +173,15 @@ class _RelayLifter:
         if isinstance(expression, relay.Let) and not isinstance(expression.value, relay.Function):
             return operands[1]
         if op := expressions.own_op(expression):
-            return encoding.read_value(op, operands[0], expressions.attributes(expression.attrs))
+            return encoding.read_value(
+                op, operands if op == "counted" else operands[0], expressions.attributes(expression.attrs)
+            )
         result = graph_type(expression.checked_type)
         if isinstance(expression, relay.Constant) and result:
             return b.const(lifting.constant_array(expression.data))
+        with contextlib.suppress(_HasEffects):
+            if (inlined := self.inlined(expression, operands)) is not None:
+                return inlined
         call = None
         if isinstance(expression, relay.Call) and isinstance(expression.op, tvm.ir.Op):
             call = Call(
@@ -183,6 +191,37 @@ class _RelayLifter:
                 return value
         host_call, result = self.host_call(expression, operands), lifting.named_sizes(result, self.size_names)
         return lifting.opaque(host_call, list(lifting.flatten(operands)), result, call)
+
+    def inlined(self, expression: Any, operands: tuple[Value, ...]) -> Value | None:
+        is_call = isinstance(expression, relay.Call) and isinstance(expression.op, relay.GlobalVar)
+        if not (is_call or isinstance(expression, relay.If)) or not bodies.are_fixed(operands):
+            return None
+        if is_call:
+            function, name = self.module[expression.op], expression.op.name_hint
+            if (
+                name in self.callers
+                or not isinstance(function, relay.Function)
+                or function.attrs
+                or function.type_params
+            ):
+                return None
+            return bodies.inlined_call(self.body(function.body, function.params, operands, name), operands)
+        parts = relay.Tuple([expression.cond, expression.true_branch, expression.false_branch])
+        condition, *arms = self.body(parts, _operands(expression), operands)
+        flag = relay.var("flag", shape=(), dtype="bool")
+        cast = HostCall(relay.cast(flag, "float32"), (flag,), self.module, True)
+        return bodies.inlined_branch(
+            (arms[0], arms[1]), operands, lambda: lifting.opaque(cast, [condition], TensorType((), "float32"))
+        )
+
+    def body(self, expression: Any, variables: Sequence[Any], values: Sequence[Value], *name: str) -> Value:
+        order = list(expressions.post_order([expression], _operands))
+        lifter = _RelayLifter(self.module, order, (*self.callers, *name))
+        lifter.size_names, lifter.values = (
+            self.size_names,
+            dict(zip(map(identity, variables), values, strict=True)),
+        )
+        return lifter.run()
 
     def host_call(self, expression: Any, operands: tuple[Value, ...]) -> HostCall:
         """The expression with a fresh variable in place of each node that it reads."""

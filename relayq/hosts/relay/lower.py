@@ -22,6 +22,8 @@ class _RelayMaker:
             return opaque.write(node.attrs["call"], operands)
         if node.op == "item":
             return relay.TupleGetItem(operands[0], node.attrs["index"])
+        if node.op == "counted":  # A shape function cannot read the values in a tuple.
+            return expressions.call(node.op, operands, **encoding.call_attributes(node))
         return expressions.own_call(node.op, operands, **encoding.call_attributes(node))
 
     def end_region(

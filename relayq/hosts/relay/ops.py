@@ -29,6 +29,8 @@ from relayq.hosts.relay.program import program_call
 from relayq.hosts.relay.registry import register_op, registering, relay_type, stamped
 from relayq.hosts.stock_ops import for_stock_ops
 from relayq.kernels import Kernel
+from relayq.kernels.extern import empty_tensor
+from relayq.kernels.gates import ungated
 from relayq.runtime.manifest import Manifest
 
 
@@ -43,6 +45,10 @@ def register() -> None:
         1,
         lambda types, attrs: _field_type(types, _index(attrs)),
         lambda attrs, inputs, _: [topi.identity(inputs[_index(attrs)])],
+    )
+    register_op("counted", 1, _result_type, lambda attrs, inputs, _: empty_tensor(inputs))
+    registry.register_shape_func(
+        PREFIX + "counted", True, lambda attrs, inputs, _: [topi.identity(inputs[0])]
     )
     registry.register_legalize(PREFIX + "plan", _plan_region)
     registry.register_legalize(PREFIX + "result", _pick_result)
@@ -89,7 +95,7 @@ def _kernel_calls(planned: Graph, manifest: Manifest, values: dict[Node, Any]) -
     stamp, serial = {"manifest": manifest.text()}, {"serial": ""} if _is_for_aot() else {}
     for node in planned.nodes:
         if node.op == "kernel":
-            templates.report_task(node)
+            templates.report_task(ungated(node))
     is_program = lowering.is_program(planned)
     if is_program:
         values |= program_call(planned, manifest, values)

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from tvm import relay
 from tvm.relay.op import op as registry
 
-from relayq.graph import Graph, Node
+from relayq.graph import Graph, Node, TensorType
 from relayq.graph import build as b
 from relayq.graph.sizes import is_open
 from relayq.hosts import lowering
@@ -27,13 +28,25 @@ def program_call(planned: Graph, manifest: Manifest, values: Mapping[Node, Any])
     """The expression for each output that a kernel gives."""
     program, constants, results = Program.of(planned)
     with registering:
-        op = _program_op(program)
-    operands = [*(values[node] for node in planned.inputs), constant(b.const(constants))]
-    call = expressions.call(op, operands, manifest=manifest.text())
-    if len(results) == 1:
-        return {results[0]: call}
-    # Legalization takes only calls, and this one compiles to nothing.
-    return {node: relay.annotation.stop_fusion(relay.TupleGetItem(call, i)) for i, node in enumerate(results)}
+        op = _program_op(
+            replace(program, inputs=_as_vectors(program.inputs), results=_as_vectors(program.results))
+        )
+    inputs = (values[x] if x.shape else relay.reshape(values[x], (1,)) for x in planned.inputs)
+    call = expressions.call(op, [*inputs, constant(b.const(constants))], manifest=manifest.text())
+
+    def picked(position: int, node: Node) -> Any:
+        # Legalization takes only calls, and `stop_fusion` compiles to nothing.
+        value = (
+            call if len(results) == 1 else relay.annotation.stop_fusion(relay.TupleGetItem(call, position))
+        )
+        return value if node.shape else relay.reshape(value, ())
+
+    return {node: picked(position, node) for position, node in enumerate(results)}
+
+
+def _as_vectors(tensors: Sequence[TensorType]) -> tuple[TensorType, ...]:
+    """The VM and a shape function do not agree on what a scalar's shape is."""
+    return tuple(replace(x, shape=x.shape or (1,)) for x in tensors)
 
 
 @functools.cache
@@ -58,7 +71,7 @@ def _program_op(program: Program) -> str:
                 for axis, extent in enumerate(result.shape):
                     k.store(memory, axis, in_int64(extent, values))
 
-        vectors = [((len(x.shape),) if x.shape else (), "int64") for x in program.results]
+        vectors = [((len(x.shape),), "int64") for x in program.results]
         return extern("shapes", shapes, vectors, False, write)
 
     op = lowering.kernel_symbol(program).removeprefix("relayq_")

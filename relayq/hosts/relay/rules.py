@@ -1,10 +1,12 @@
 """Rules for the stock ops that only Relay has, or spells in its own way."""
 
-from relayq.graph import Node, compose, rearrange
+import numpy as np
+
+from relayq.graph import Node, compose, integers, rearrange
 from relayq.graph import build as b
 from relayq.graph.rules import Declined
 from relayq.graph.sizes import is_open
-from relayq.hosts.lifting import Call
+from relayq.hosts.lifting import FLOAT_TYPES, Call
 from relayq.hosts.rules import movement, rule
 from relayq.hosts.rules.movement import moves
 from relayq.hosts.rules.table import channels_last, relayout, spatially
@@ -20,15 +22,32 @@ def matmul(call: Call) -> Node:
     return compose.matmul(x, y, call.info())
 
 
-@rule("nn.bias_add")
+@rule("nn.bias_add", dtypes=(*FLOAT_TYPES, "int32"))
 def bias_add(call: Call) -> Node:
     x, bias = call.args
-    return b.add(x, compose.along(bias, call["axis"], x.rank))
+    apply = b.elementwise if x.dtype == "float32" else integers.binary
+    return apply("add", x, compose.along(bias, call["axis"], x.rank))
 
 
-@rule("clip")
+@rule("clip", dtypes=(*FLOAT_TYPES, *b.INT8_TYPES, "int32"))
 def clip(call: Call) -> Node:
-    return compose.clip(call.args[0], call["a_min"], call["a_max"])
+    """On codes, it joins the step that rounds them."""
+    x, low, high = call.args[0], call["a_min"], call["a_max"]
+    if x.dtype == "float32":
+        return compose.clip(x, low, high)
+    limits = (
+        (x.attrs["low"], x.attrs["high"])
+        if x.op == "quantize"
+        else (np.iinfo(x.dtype).min, np.iinfo(x.dtype).max)
+    )
+    low, high = (int(np.clip(end, *limits)) for end in (low, high))
+    if x.op == "quantize":
+        return x.with_attrs(low=low, high=high)
+    if (
+        x.op == "cast" and x.inputs[0].dtype == "float32"
+    ):  # As in PyTorch's modules, which requantize to int32.
+        return compose.clip(x.inputs[0], low, high)
+    return integers.binary("max", integers.binary("min", x, b.const(high, x.dtype)), b.const(low, x.dtype))
 
 
 @rule("hardswish")

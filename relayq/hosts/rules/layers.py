@@ -1,8 +1,8 @@
 """Convolutions and pools."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
-from relayq.graph import Node, Window, compose
+from relayq.graph import LayerInfo, Node, Window, compose
 from relayq.graph import build as b
 from relayq.graph.rules import Declined
 from relayq.graph.sizes import is_open
@@ -19,6 +19,18 @@ def _per_axis(values: Sequence[int], rank: int) -> tuple[int, ...]:
     return (tuple(values) * rank)[:rank]
 
 
+def averageable(x: Node, count: int) -> Node:
+    """QNN modules average 8-bit codes as int32. In float32 that truncates alike, if they are not too many."""
+    if x.dtype == "float32":
+        return x
+    codes = x
+    while codes.op in ("transpose", "cast") and codes.dtype == "int32":
+        codes = codes.inputs[0]
+    if codes.dtype not in b.INT8_TYPES or is_open(count) or count > 2**14:
+        raise Declined
+    return b.cast(x, "float32")
+
+
 def _window(call: Call, size: Sequence[int]) -> Window:
     rank = len(size)
     padding = _per_axis(call["padding"], 2 * rank)
@@ -28,6 +40,13 @@ def _window(call: Call, size: Sequence[int]) -> Window:
 
 @rule(*_at_every_rank("nn.conv{}d", "nn.conv{}d_transpose"))
 def conv(call: Call) -> Node:
+    return conv_by(
+        call, lambda x, weights, window, groups, info: b.conv(x, weights, window, groups, info=info)
+    )
+
+
+def conv_by(call: Call, multiply: Callable[[Node, Node, Window, int, LayerInfo | None], Node]) -> Node:
+    """`multiply` is given channel-last operands, the window and the number of groups."""
     layout, groups, transposed = call["kernel_layout"], call["groups"], call.op.endswith("transpose")
     if channels_last(layout) is None or min(call["padding"]) < 0:
         raise Declined
@@ -42,19 +61,21 @@ def conv(call: Call) -> Node:
         # Relay may give a depthwise conv's weights as [channels, multiplier].
         depth = x.shape[-1] // groups
         filters = weights if weights.shape[-1] == depth else compose.channels_first(weights)
-        return b.conv(x, b.reshape(filters, (-1, *window.size, depth)), window, groups, info=call.info())
+        return multiply(x, b.reshape(filters, (-1, *window.size, depth)), window, groups, call.info())
 
     return spatially(call, convolve, call["data_layout"], call["out_layout"])
 
 
 @rule(*_at_every_rank("nn.max_pool{}d"), dtypes=(*FLOAT_TYPES, *b.INT8_TYPES))
-@rule(*_at_every_rank("nn.avg_pool{}d"))
+@rule(*_at_every_rank("nn.avg_pool{}d"), dtypes=(*FLOAT_TYPES, "int32"))
 def pool(call: Call) -> Node:
     def slide(x: Node) -> Node:
         window = _window(call, _per_axis(call["pool_size"], x.rank - 2))
         if "max" in call.op:
             return compose.max_pool(x, window, call["ceil_mode"])
-        return compose.average_pool(x, window, call["ceil_mode"], call["count_include_pad"])
+        return compose.average_pool(
+            averageable(x, window.taps), window, call["ceil_mode"], call["count_include_pad"]
+        )
 
     return spatially(call, slide, call["layout"], call["out_layout"])
 

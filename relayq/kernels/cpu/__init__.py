@@ -7,18 +7,30 @@ from relayq.kernels.cpu.chains import chain_kernels, turns_as_tiles
 from relayq.kernels.cpu.channelwise import Channelwise
 from relayq.kernels.cpu.conv import DirectConv
 from relayq.kernels.cpu.depthwise import Depthwise
-from relayq.kernels.cpu.driver import TaskTiles
+from relayq.kernels.cpu.driver import TaskTiles, next_ticket
 from relayq.kernels.cpu.elementwise import Elementwise, Interleave
 from relayq.kernels.cpu.isa import Cpu, machine_for
 from relayq.kernels.cpu.packed import PackedGather, PackedMatmul
 from relayq.kernels.cpu.rows import Rows
 from relayq.kernels.cpu.winograd import Winograd
 from relayq.kernels.planner import assign_generators
+from relayq.kernels.routines import Routines
 from relayq.kernels.scatter import Scatter
 
-__all__ = ["ARANGE", "CANDIDATES", "SCATTER", "Cpu", "arrange", "finish", "machine_for", "turns_as_tiles"]
+__all__ = [
+    "ARANGE",
+    "CANDIDATES",
+    "ROUTINES",
+    "SCATTER",
+    "Cpu",
+    "arrange",
+    "finish",
+    "machine_for",
+    "turns_as_tiles",
+]
 
 ARANGE = Arange("cpu.arange", 4096, TaskTiles)
+ROUTINES = Routines("cpu.routine", 4096, TaskTiles, next_ticket)
 SCATTER = Scatter("cpu.scatter", 256, TaskTiles)
 
 CANDIDATES = (

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from relayq.graph.sizes import bounds, ceil_div, most, typical
+from relayq.kernels import tir
 from relayq.kernels.builder import Builder, index, minimum, unravel
 from relayq.kernels.cpu.finisher import Block, Finisher
 from relayq.kernels.cpu.tiles import WHOLE, Blocks, Tiling
@@ -64,6 +65,19 @@ class TaskTiles:
                     self.tile(number)
             else:
                 self.tile(number)
+
+
+def next_ticket(k: Builder, seed: int) -> Expr:
+    source = f"""
+@relayq_drawn_{seed} = weak hidden global i32 0
+
+define i32 @relayq_ticket_{seed}() {{
+  %before = atomicrmw add ptr @relayq_drawn_{seed}, i32 1 monotonic
+  ret i32 %before
+}}
+"""
+    k.enclose(lambda body: tir.with_llvm(body, source))
+    return T.call_extern("int32", f"relayq_ticket_{seed}")
 
 
 def _launched(body: Stmt) -> Stmt:

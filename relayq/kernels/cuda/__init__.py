@@ -6,6 +6,7 @@ from relayq.graph.sizes import typical
 from relayq.kernels.arange import Arange
 from relayq.kernels.cuda.conv import ImplicitGemm
 from relayq.kernels.cuda.direct import Concat, Gather, Map, thread_tiles
+from relayq.kernels.cuda.driver import next_ticket
 from relayq.kernels.cuda.layout import lay_out
 from relayq.kernels.cuda.machine import Gpu, machine_for
 from relayq.kernels.cuda.packed import PackedGather, PackedGemm, PackedGemv
@@ -14,11 +15,13 @@ from relayq.kernels.cuda.rows import Rows
 from relayq.kernels.cuda.tiling import Gemm
 from relayq.kernels.cuda.windows import Windows
 from relayq.kernels.planner import assign_generators
+from relayq.kernels.routines import Routines
 from relayq.kernels.scatter import Scatter
 
-__all__ = ["ARANGE", "SCATTER", "arrange", "finish", "machine_for"]
+__all__ = ["ARANGE", "ROUTINES", "SCATTER", "arrange", "finish", "machine_for"]
 
 ARANGE = Arange("cuda.arange", 1, thread_tiles)
+ROUTINES = Routines("cuda.routine", 1, thread_tiles, next_ticket)
 SCATTER = Scatter("cuda.scatter", 1, thread_tiles)
 
 

@@ -10,7 +10,13 @@ from relayq.kernels import tir
 from relayq.kernels.builder import Builder, index
 from relayq.kernels.cuda import intrinsics
 from relayq.kernels.cuda.device import Device
-from relayq.kernels.tir import Stmt, T
+from relayq.kernels.tir import Expr, Stmt, T
+
+
+def next_ticket(k: Builder, seed: int) -> Expr:
+    source = tir.text(intrinsics.definitions({"rq_ticket"}))
+    k.enclose(lambda body: T.AttrStmt(index(0), "pragma_import_c", source, body))
+    return T.call_extern("int32", f"rq_ticket<{seed}>")
 
 
 @dataclass(frozen=True)
@@ -37,5 +43,5 @@ class BlockTiles:
                 body = T.AttrStmt(axis, "thread_extent", index(extent), body)
             return body
 
-        with k.when(bounds(self.count)[0] > 0 or index(self.count) > 0), k.scope(as_kernel):
+        with k.when(bounds(self.count)[0] > 0 or index(self.count) > 0), k.scope(as_kernel), k.when(k.gate):
             self.tile(device)

@@ -37,6 +37,11 @@ __device__ __forceinline__ void rq_mma_$dtype(
 SOURCES: dict[str, str] = {
     "rq_same": """
 __device__ __forceinline__ int rq_same(int i) { return i; }""",
+    "rq_ticket": """
+template <int kSeed> __device__ int rq_ticket() {
+  static unsigned drawn;
+  return drawn++;
+}""",
     "rq_either": """
 __device__ __forceinline__ const void* rq_either(bool first, const void* a, const void* b) {
   return first ? a : b;

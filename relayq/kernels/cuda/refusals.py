@@ -13,6 +13,7 @@ from relayq.kernels.kernel import FLAG, Generator, Kernel, Knobs, Tiles
 from relayq.passes.fuse import copy_of
 
 _POISONED_TYPES = ("float32", "float16", "int32", "int64")
+_WITHOUT_EPILOGUE = ("cuda.routine", "cuda.scatter")
 
 
 class ClearFlag(Generator):
@@ -53,7 +54,10 @@ def report_refusals(graph: Graph, gpu: Gpu) -> Graph:
             node = with_flag(node, node.attrs["kernel"])
             # Its own threads cannot wait for one another's refusals, so a copy does the poisoning.
             return poisoning(_copy(node, gpu)) if old in poisoned else node
-        return poisoning(node) if old in poisoned else node
+        if old not in poisoned:
+            return node
+        has_epilogue = not (kernel := node.attrs["kernel"]).loop and kernel.name not in _WITHOUT_EPILOGUE
+        return poisoning(node if has_epilogue else _copy(node, gpu))
 
     return graph.rewrite(wire)
 

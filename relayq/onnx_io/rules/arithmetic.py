@@ -6,7 +6,7 @@ from functools import partial, reduce
 
 import numpy as np
 
-from relayq.graph import Node, Window, compose, integers
+from relayq.graph import Node, Window, compose, integers, ordering
 from relayq.graph import build as b
 from relayq.graph.conditions import require_at_least
 from relayq.graph.rules import Declined
@@ -14,7 +14,13 @@ from relayq.graph.sizes import bounds
 from relayq.onnx_io.call import INTEGERS, OnnxCall, rule
 
 BINARY = {"Add": "add", "Sub": "sub", "Mul": "mul", "Div": "div", "Sum": "add", "Max": "max", "Min": "min"}
-REDUCTIONS = {"ReduceSum": "sum", "ReduceMax": "max", "ReduceMin": "min", "ReduceMean": "mean"}
+REDUCTIONS = {
+    "ReduceSum": "sum",
+    "ReduceMax": "max",
+    "ReduceMin": "min",
+    "ReduceMean": "mean",
+    "ReduceProd": "product",
+}
 
 
 def _mish(x: Node) -> Node:
@@ -28,13 +34,15 @@ def _mish(x: Node) -> Node:
 UNARY: dict[str, Callable[..., Node]] = {
     **{
         op: partial(b.elementwise, op.lower())
-        for op in ("Abs", "Sqrt", "Exp", "Sigmoid", "Tanh", "Erf", "Round", "Log")
+        for op in ("Abs", "Sqrt", "Exp", "Sigmoid", "Tanh", "Erf", "Round", "Log", "Sin", "Cos")
     },
     "Neg": lambda x: b.mul(x, -1.0),
     "Reciprocal": lambda x: b.div(1.0, x),
     "Floor": compose.floor,
     "Ceil": compose.ceiling,
     "Mish": _mish,
+    "Log1p": compose.log1p,
+    "Expm1": compose.expm1,
     "Softplus": compose.softplus,
     "Sign": lambda x: b.elementwise("select", x, 1.0, b.elementwise("select", b.mul(x, -1.0), -1.0, x)),
     "Relu": compose.relu,
@@ -86,10 +94,14 @@ def average(call: OnnxCall) -> Node:
 
 @rule("Pow")
 def power(call: OnnxCall) -> Node:
-    x, exponent = call.real(0), call.constant(1)
-    if exponent is None or exponent.size != 1 or not (result := compose.power(x, float(exponent.item()))):
-        raise Declined
-    return b.with_rank(result, exponent.ndim)
+    x, exponent = call.real(0), call.source(1)
+    if (
+        exponent.is_const
+        and exponent.size == 1
+        and (result := compose.power(x, float(exponent.value.item())))
+    ):
+        return b.with_rank(result, max(exponent.rank, x.rank))
+    return compose.any_power(x, b.cast(call.tensor(1), "float32"))
 
 
 @rule("Clip")
@@ -112,13 +124,21 @@ def prelu(call: OnnxCall) -> Node:
 
 @rule(*REDUCTIONS)
 def reduction(call: OnnxCall) -> Node:
-    x, axes = call.real(0), call.ints(1, "axes")
+    kind, axes = REDUCTIONS[call.op], call.ints(1, "axes")
+    x = call.real(0) if kind == "mean" else call.tensor(0)
     if not axes and not call.attrs.get("noop_with_empty_axes"):
         axes = list(range(x.rank))
-    kind = REDUCTIONS[call.op]
-    y = compose.mean(x, axes) if kind == "mean" else b.reduce(kind, x, axes)
+    y = compose.mean(x, axes) if kind == "mean" else ordering.reduced(kind, x, axes)
+    if call.source(0).dtype == "bool":  # Over no elements, an extreme is infinite.
+        y = compose.clip(y, 0.0, 1.0)
     dropped = () if call.attrs["keepdims"] else [axis % x.rank for axis in axes]
     return b.reshape(y, [n for axis, n in enumerate(y.shape) if axis not in dropped])
+
+
+@rule("CumSum", "CumProd")
+def running_total(call: OnnxCall) -> Node:
+    kind, (axis,) = "sum" if call.op == "CumSum" else "product", call.ints(1)
+    return ordering.running(kind, call.tensor(0), axis, call.attrs["exclusive"], call.attrs["reverse"])
 
 
 @rule("ArgMax", "ArgMin", result=None)

@@ -2,7 +2,7 @@
 
 import math
 
-from relayq.graph import Node, compose, integers, rearrange
+from relayq.graph import Node, compose, integers, ordering, rearrange
 from relayq.graph import build as b
 from relayq.graph.rules import Declined
 from relayq.onnx_io.call import OnnxCall, rule
@@ -10,9 +10,14 @@ from relayq.onnx_io.call import OnnxCall, rule
 SCATTER_KINDS = {"none": "replace", "add": "sum", "mul": "product", "max": "max", "min": "min"}
 
 
+def _table(call: OnnxCall) -> Node:
+    """Its rows may be empty, as a detector's are for the masks that it does not have."""
+    return call.tensor(0) if call.source(0).size else call.source(0)
+
+
 @rule("Gather")
 def gather(call: OnnxCall) -> Node:
-    x, indices = call.tensor(0), call.tensor(1)
+    x, indices = _table(call), call.tensor(1)
     axis = call.attrs["axis"] % x.rank
     if indices.is_const:
         n, wanted = x.shape[axis], indices.value
@@ -25,22 +30,31 @@ def gather(call: OnnxCall) -> Node:
 
 @rule("GatherElements")
 def gather_elements(call: OnnxCall) -> Node:
-    x = call.tensor(0)
-    return b.gather(
-        b.reshape(x, (-1,)), integers.element_places(x.shape, call.tensor(1), call.attrs["axis"] % x.rank)
-    )
+    return ordering.taken_along(call.tensor(0), call.tensor(1), call.attrs["axis"])
+
+
+@rule("OneHot", result=2)
+def one_hot(call: OnnxCall) -> Node:
+    indices, (depth,), values = b.cast(call.tensor(0), "int64"), call.ints(1), call.tensor(2)
+    axis, zero = call.attrs["axis"] % (indices.rank + 1), b.const(0, "int64")
+    if call.opset >= 11:
+        indices = b.select(integers.compare(zero, indices), b.integer("iadd", indices, depth), indices)
+    spaced = b.reshape(indices, (*indices.shape[:axis], 1, *indices.shape[axis:]))
+    side = integers.compare(spaced, compose.along(b.arange(0, (depth,), "int64"), axis, spaced.rank))
+    off, on = (b.reshape(b.slice_axis(values, 0, i, i + 1), ()) for i in (0, 1))
+    return b.select(b.elementwise("abs", side), off, on)
 
 
 @rule("GatherND")
 def gather_slices(call: OnnxCall) -> Node:
-    x, coordinates, batch_rank = call.tensor(0), call.tensor(1), call.attrs.get("batch_dims", 0)
+    x, coordinates, batch_rank = _table(call), call.tensor(1), call.attrs.get("batch_dims", 0)
     end = batch_rank + coordinates.shape[-1]
     batch, extents = x.shape[:batch_rank], x.shape[batch_rank:end]
     rows = integers.flat_index(coordinates, extents)
     if (samples := math.prod(batch)) > 1:
         within = b.reshape(rows, (samples, -1))
         rows = b.reshape(integers.element_places((samples, math.prod(extents)), within, 1), rows.shape)
-    return b.gather(b.reshape(x, (-1, *x.shape[end:])), rows)
+    return b.gather(b.reshape(x, (math.prod(x.shape[:end]), *x.shape[end:])), rows)
 
 
 def _scatter(call: OnnxCall, x: Node, indices: Node, updates: Node) -> Node:

@@ -65,6 +65,9 @@ def conv_transpose(call: OnnxCall) -> Node:
 
 def layer_product(call: OnnxCall, x: Node, y: Node) -> Node:
     """A product with one matrix of weights is a dense layer; any other is a matmul."""
+    stored, depth_axis = (y.inputs[0], 1) if y.op == "transpose" else (y, 0)
+    if (blocks := call.context.blocked.get((stored, depth_axis))) and x.op != "dequantize":
+        return blocks.product(call, x)
     position = 0 if compose.is_weights(x) and not compose.is_weights(y) else 1
     weights = (x, y)[position]
     is_dense = compose.is_weights(weights) and weights.rank <= 2

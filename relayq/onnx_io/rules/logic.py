@@ -24,6 +24,10 @@ def _differ(x: Node, y: Value) -> Node:
     return _select(b.elementwise("abs", b.sub(x, y)))
 
 
+def is_nonzero(x: Node) -> Node:
+    return b.maximum(_differ(x, 0.0), _is_nan(x))
+
+
 CONNECTIVES: dict[str, Callable[..., Node]] = {
     "Not": lambda x: b.sub(1.0, x),
     "And": b.minimum,
@@ -75,6 +79,5 @@ def cast(call: OnnxCall) -> Node:
         raise Declined
     x = call.tensor(0)
     if dtype == "bool":
-        x = b.cast(x, "float32")
-        return narrowed(b.maximum(_differ(x, 0.0), _is_nan(x)), dtype)
+        return narrowed(is_nonzero(b.cast(x, "float32")), dtype)
     return b.cast(b.cast(x, "float32") if dtype == "float16" else x, dtype)

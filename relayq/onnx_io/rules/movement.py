@@ -40,25 +40,42 @@ def size_of(call: OnnxCall) -> Node:
 def constant_of_shape(call: OnnxCall) -> Node:
     given = call.attrs.get("value")
     value = b.const(0, "float32") if given is None else b.const(numpy_helper.to_array(given).reshape(()))
-    return narrowed(b.broadcast(call.context.widen(value), call.ints(0)), value.dtype)
+    return narrowed(b.broadcast(call.context.widen(value), call.extents(0)), value.dtype)
 
 
 @rule("Range")
 def steps(call: OnnxCall) -> Node:
-    """Between open sizes."""
-    dtype, values = call.source(0).dtype, [call.context.known(call.source(i)).item() for i in range(3)]
-    if (
-        any(isinstance(x, float) and x % 1 for x in values)
-        or is_open(values[2])
-        or dtype not in ("float32", "int32", "int64")
-    ):
+    dtype = call.source(0).dtype
+    if dtype not in ("float32", "int32", "int64"):
         raise Declined
-    (start,), (limit,), (delta,) = map(call.ints, range(3))
-    count = most(ceil_div(limit - start, delta), 0)
+    try:
+        start, count, delta = _whole_steps(call)
+    except Declined:
+        return _steps_by_data(call)
     if delta == 1:
         return b.arange(start, (count,), dtype)
     distances = b.integer("imul", b.arange(0, (count,), "int64"), delta)
     return b.cast(b.integer("iadd", distances, start), dtype)
+
+
+def _whole_steps(call: OnnxCall) -> tuple[int, int, int]:
+    """The start, the count and the step of a range between open sizes."""
+    values = [call.context.known(call.source(i)).item() for i in range(3)]
+    if any(isinstance(x, float) and x % 1 for x in values) or is_open(values[2]):
+        raise Declined
+    (start,), (limit,), (delta,) = map(call.ints, range(3))
+    return start, most(ceil_div(limit - start, delta), 0), delta
+
+
+def _steps_by_data(call: OnnxCall) -> Node:
+    start, limit, delta = (b.reshape(call.tensor(i), ()) for i in range(3))
+    if start.dtype == "float32":
+        apply, count = b.elementwise, compose.ceiling(b.div(b.sub(limit, start), delta))
+    else:
+        apply = integers.binary  # type: ignore[assignment]
+        count = apply("sub", b.const(0, start.dtype), apply("floor_div", apply("sub", start, limit), delta))
+    numbers = b.arange(0, (call.context.count(apply("max", count, b.const(0, start.dtype))),), start.dtype)
+    return apply("add", apply("mul", numbers, delta), start)
 
 
 @rule("Trilu")
@@ -73,7 +90,7 @@ def triangle(call: OnnxCall) -> Node:
 @rule("Reshape")
 def reshape(call: OnnxCall) -> Node:
     x = call.tensor(0)
-    return b.reshape(x, [n or x.shape[axis] for axis, n in enumerate(call.ints(1, "shape"))])
+    return b.reshape(x, [n or x.shape[axis] for axis, n in enumerate(call.extents(1, "shape"))])
 
 
 @rule("Flatten")
@@ -107,12 +124,12 @@ def transpose(call: OnnxCall) -> Node:
 
 @rule("Expand")
 def expand(call: OnnxCall) -> Node:
-    return b.broadcast(call.tensor(0), call.ints(1))
+    return b.broadcast(call.tensor(0), call.extents(1))
 
 
 @rule("Tile")
 def tile(call: OnnxCall) -> Node:
-    return rearrange.tile(call.tensor(0), call.ints(1))
+    return rearrange.tile(call.tensor(0), call.extents(1))
 
 
 @rule("Concat")
@@ -135,7 +152,10 @@ def split(call: OnnxCall) -> list[Node]:
 
 @rule("Slice")
 def strided_slice(call: OnnxCall) -> Node:
-    x, starts, ends = call.tensor(0), call.ints(1, "starts"), call.ints(2, "ends")
+    try:
+        x, starts, ends = call.tensor(0), call.ints(1, "starts"), call.ints(2, "ends")
+    except Declined:
+        return _slice_by_data(call)
     axes, steps = call.ints(3, "axes") or range(len(starts)), call.ints(4) or [1] * len(starts)
     slices = [slice(None)] * x.rank
     for axis, start, end, step in zip(axes, starts, ends, steps, strict=True):
@@ -145,6 +165,24 @@ def strided_slice(call: OnnxCall) -> Node:
         else:
             slices[axis] = slice(most(start, -x.shape[axis]), end, step)
     return b.strided_slice(x, slices)
+
+
+def _slice_by_data(call: OnnxCall) -> Node:
+    x, pairs = call.tensor(0), [b.cast(call.tensor(i), "int64") for i in (1, 2)]
+    if set(call.ints(4)) - {1}:
+        raise Declined
+    zero = b.const(0, "int64")
+
+    def clamped(ends: Node, i: int, extent: int) -> Node:
+        end = b.window_of(ends, 0, i, 1)
+        counted = b.select(integers.compare(zero, end), b.integer("iadd", end, extent), end)
+        return integers.binary("min", integers.binary("max", counted, zero), b.as_node(extent, "int64"))
+
+    for i, axis in enumerate(call.ints(3) or range(pairs[0].size)):
+        start, end = (clamped(each, i, x.shape[axis]) for each in pairs)
+        count = call.context.count(integers.binary("max", b.integer("isub", end, start), zero), x.shape[axis])
+        x = b.gather(x, b.integer("iadd", b.arange(0, (count,), "int64"), start), axis)
+    return x
 
 
 @rule("Pad")

@@ -1,23 +1,22 @@
 """Models quantized elsewhere. Their scales become the same pairs that calibration writes."""
 
-from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
 from onnx import TensorProto, helper
 
-from relayq.graph import LayerInfo, Node, compose
+from relayq.graph import LayerInfo, Node, compose, integer_layers
 from relayq.graph import build as b
-from relayq.graph.ops import value_of
 from relayq.graph.resize import pick
 from relayq.graph.rules import Declined
 from relayq.onnx_io.call import INTEGERS, Convert, OnnxCall, narrowed, rule
+from relayq.onnx_io.rules.compressed import blocks_of_matrix
 from relayq.onnx_io.rules.layers import conv, gemm, matmul, sliding_window
 
 SUB_BYTE = ("int4", "uint4", "int2", "uint2")
 
 
-def _parameter(call: OnnxCall, position: int, x: Node) -> Node:
+def grid_parameter(call: OnnxCall, position: int, x: Node) -> Node:
     """The scale or zero point in float32, shaped to broadcast against `x`."""
     if not call.has(position):
         return b.const(0.0, "float32")
@@ -37,7 +36,7 @@ def _parameter(call: OnnxCall, position: int, x: Node) -> Node:
 def quantize(call: OnnxCall) -> Node:
     declared = helper.tensor_dtype_to_np_dtype(call.attrs.get("output_dtype") or TensorProto.UINT8).name
     x, dtype = call.real(0), call.source(2).dtype if call.has(2) else declared
-    scale, zero = _parameter(call, 1, x), _parameter(call, 2, x)
+    scale, zero = grid_parameter(call, 1, x), grid_parameter(call, 2, x)
     if dtype in b.INT8_TYPES:
         return b.quantize(x, scale, zero, dtype).with_attrs(imported=True)
     if dtype not in INTEGERS:
@@ -55,11 +54,13 @@ def dequantize(call: OnnxCall) -> Node:
         codes = b.const(codes.value, "int8", codes.name)
     if codes.dtype not in INTEGERS:
         raise Declined
-    scale, zero = _parameter(call, 1, codes), _parameter(call, 2, codes)
+    scale, zero = grid_parameter(call, 1, codes), grid_parameter(call, 2, codes)
     if codes.dtype in b.INT8_TYPES:
         y = b.dequantize(codes, scale, zero)
     else:  # a bias, or 16-bit activations
         y = b.mul(b.sub(b.cast(codes, "float32"), zero), scale)
+    if blocks := blocks_of_matrix(call):
+        call.context.blocked[y, call.attrs["axis"] % 2] = blocks
     declared = call.attrs.get("output_dtype")
     return narrowed(y, helper.tensor_dtype_to_np_dtype(declared).name if declared else call.source(1).dtype)
 
@@ -69,13 +70,15 @@ def _dequantized(call: OnnxCall, position: int, axis: int = 0) -> Node:
     codes, along = call.tensor(position), replace(call, attrs={"axis": axis})
     if codes.dtype not in b.INT8_TYPES:
         raise Declined
-    return b.dequantize(codes, _parameter(along, position + 1, codes), _parameter(along, position + 2, codes))
+    return b.dequantize(
+        codes, grid_parameter(along, position + 1, codes), grid_parameter(along, position + 2, codes)
+    )
 
 
 def _quantized(call: OnnxCall, y: Node, scale_at: int, like: Node) -> Node:
     """With no zero point after the scale, the codes have the type of those that `like` dequantizes."""
     dtype = call.source(scale_at + 1).dtype if call.has(scale_at + 1) else like.inputs[0].dtype
-    codes = b.quantize(y, _parameter(call, scale_at, y), _parameter(call, scale_at + 1, y), dtype)
+    codes = b.quantize(y, grid_parameter(call, scale_at, y), grid_parameter(call, scale_at + 1, y), dtype)
     return codes.with_attrs(imported=True)
 
 
@@ -87,7 +90,7 @@ def _bias(call: OnnxCall, position: int, x: Node, weights: Node) -> Node | None:
     return b.mul(b.cast(call.tensor(position), "float32"), scale)
 
 
-def _layer(convert: Convert, call: OnnxCall, *sources: Node | None) -> Node:
+def on_dequantized(convert: Convert, call: OnnxCall, *sources: Node | None) -> Node:
     """The float layer on dequantized operands, which `realize` makes an integer one again."""
     y = convert(replace(call, sources=sources))
     assert isinstance(y, Node)
@@ -102,55 +105,27 @@ def _integer_zero(call: OnnxCall, position: int, axis: int, rank: int) -> Node:
     return compose.along(zero, axis, rank) if zero.rank == 1 else zero
 
 
-def _signed(weights: Node, zero: Node) -> tuple[Node, Node]:
-    """Kernels take int8 weights, so unsigned ones move down by 128 with their zero point."""
-    if weights.dtype == "int8":
-        return weights, zero
-    lowered = b.cast(b.integer("isub", b.cast(weights, "int32"), 128), "int8")
-    return lowered, b.integer("isub", zero, 128)
-
-
-def _ones(shape: Sequence[int], dtype: str) -> Node:
-    return b.const(np.ones(shape, dtype))
-
-
-def _centred(sums: Node, zero: Node, totals: Node) -> Node:
-    """`sum(x (w - v))` is `sum(x w) - v sum(x)`. It is all in int32, which floats would round above 2^24."""
-    if compose.is_constant(zero) and not value_of(zero).any():
-        return sums
-    return b.integer("isub", sums, b.integer("imul", totals, zero))
-
-
 @rule("MatMulInteger", result=None)
 def integer_matmul(call: OnnxCall) -> Node:
-    x = call.tensor(0)
-    weights, weight_zero = _signed(call.tensor(1), _integer_zero(call, 3, -1, 1))
+    x, weights = call.tensor(0), call.tensor(1)
     if min(x.rank, weights.rank) < 2:
         raise Declined
-    zero, depth = _integer_zero(call, 2, -2, 2), x.shape[-1]
-
-    def times(y: Node, info: LayerInfo | None = None) -> Node:
-        column_totals = compose.ordered_matmul(_ones((1, depth), "uint8"), y)
-        return _centred(compose.ordered_matmul(x, y, info), zero, column_totals)
-
+    zero, weight_zero = _integer_zero(call, 2, -2, 2), _integer_zero(call, 3, -1, 1)
     op = "dense" if call.source(1).is_const and weights.rank == 2 else "matmul"
-    return _centred(times(weights, _integer_info(call, op)), weight_zero, times(_ones((depth, 1), "int8")))
+    return integer_layers.matmul(x, zero, weights, weight_zero, _integer_info(call, op))
 
 
 @rule("ConvInteger", result=None)
 def integer_conv(call: OnnxCall) -> Node:
-    x, groups = compose.channels_last(call.tensor(0)), call.attrs["group"]
-    weights, weight_zero = _signed(compose.channels_last(call.tensor(1)), _integer_zero(call, 3, -1, 1))
-    zero, window = _integer_zero(call, 2, -1, 1), sliding_window(call, weights.shape[1:-1], call.source(0))
-
-    def convolved(filters: Node, info: LayerInfo | None = None) -> Node:
-        one_window = _ones((1, *window.span, x.shape[-1]), "uint8")
-        filter_totals = b.conv(one_window, filters, window.without_padding(), groups)
-        return _centred(b.conv(x, filters, window, groups, b.cast(zero, x.dtype), info), zero, filter_totals)
-
-    summing = _ones((1 if groups == 1 else weights.shape[0], *weights.shape[1:]), "int8")
-    sums = convolved(weights, _integer_info(call, f"conv{x.rank - 2}d"))
-    return compose.channels_first(_centred(sums, weight_zero, convolved(summing)))
+    x, weights = (compose.channels_last(call.tensor(i)) for i in (0, 1))
+    zero, weight_zero = (_integer_zero(call, i, -1, 1) for i in (2, 3))
+    window, info = (
+        sliding_window(call, weights.shape[1:-1], call.source(0)),
+        _integer_info(call, f"conv{x.rank - 2}d"),
+    )
+    return compose.channels_first(
+        integer_layers.conv(x, zero, weights, weight_zero, window, call.attrs["group"], info)
+    )
 
 
 def _integer_info(call: OnnxCall, op: str) -> LayerInfo:
@@ -158,10 +133,10 @@ def _integer_info(call: OnnxCall, op: str) -> LayerInfo:
 
 
 @rule("QLinearConv", "QLinearMatMul", result=None)
-def linear_layer(call: OnnxCall) -> Node:
+def linearon_dequantized(call: OnnxCall) -> Node:
     convert, filter_axis = (conv, 0) if call.op == "QLinearConv" else (matmul, -1)
     x, weights = _dequantized(call, 0, -2), _dequantized(call, 3, filter_axis)
-    return _quantized(call, _layer(convert, call, x, weights, _bias(call, 8, x, weights)), 6, x)
+    return _quantized(call, on_dequantized(convert, call, x, weights, _bias(call, 8, x, weights)), 6, x)
 
 
 @rule("com.microsoft.QGemm", result=None)
@@ -170,7 +145,7 @@ def linear_gemm(call: OnnxCall) -> Node:
     attrs = {"alpha": 1.0, "transA": 0, "transB": 0, **call.attrs}
     x, weights = _dequantized(call, 0), _dequantized(call, 3, 0 if attrs["transB"] else 1)
     call = replace(call, attrs={**attrs, "beta": attrs["alpha"]})
-    y = _layer(gemm, call, x, weights, _bias(call, 6, x, weights))
+    y = on_dequantized(gemm, call, x, weights, _bias(call, 6, x, weights))
     return _quantized(call, y, 7, x) if call.has(7) else y
 
 

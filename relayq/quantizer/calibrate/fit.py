@@ -79,6 +79,11 @@ def _fit(
     assert layer.weights is not None
     exact = as_matrices(layer, layer.weights)
     reference, rows = unseen.exact.rows(layer) @ exact, unseen.rounded.rows(layer)
+    if not (reference.size and seen.exact.rows(layer).size):  # Too few samples reach it to check a fit.
+        weights = without_data(layer, decisions.data(layer))
+        return weights, LayerFit(
+            reference, ErrorMeter().add(reference, rows @ as_matrices(layer, weights.values))
+        )
     drift = _trusted_mean(seen.rounded.rows(layer) - seen.exact.rows(layer))
     mean = moments.mean[:, None] * _trust(moments.count)
     roundings = [nearest(layer, decisions.data(layer))]
@@ -122,7 +127,12 @@ def _learn_clipping(network: Network, decisions: Decisions, seen: InputRows, uns
     readers: dict[Static, list[QuantizedLayer]] = {}
     for layer in network.layers:
         data = decisions.data(layer)
-        if layer.has_filters and isinstance(data, Static):
+        if (
+            layer.has_filters
+            and isinstance(data, Static)
+            and seen.rows(layer).size
+            and unseen.rows(layer).size
+        ):
             readers.setdefault(data, []).append(layer)
     for start, layers in progress(readers.items(), "Learning ranges"):
         if any(layer.options.learn_clipping for layer in layers):

@@ -144,18 +144,22 @@ class Guard:
         if config.max_error is not None and self.error(raised) > config.max_error:
             return False
         # The slack forgives the rounding of the subtraction, where the drop is exactly the one allowed.
-        return (
-            not config.metric
-            or self._float_score - self._score(self._model(raised)) <= config.max_drop + 1e-9
-        )
+        return not config.metric or self._float_score - self._score(raised) <= config.max_drop + 1e-9
 
     @cached_property
     def _float_score(self) -> float:
-        return self._score(self.probes.exact)
+        return self._score(None)
 
-    def _score(self, model: Compiled) -> float:
+    def _score(self, raised: Collection[int] | None) -> float:
+        """None is for the float network."""
         assert self.network.config.metric
-        score = self.network.config.metric(_as_loaded(model, self.network.graph))
+        choices = self.probes.choices
+        if choices.graph is choices.whole:
+            model = self.probes.exact if raised is None else self._model(raised)
+        else:
+            in_float = dict.fromkeys(self.layers if raised is None else raised, "trial")
+            model = self.probes.choosing(self.network.with_float(in_float), self.decisions)
+        score = self.network.config.metric(_as_loaded(model, choices.whole))
         if not isinstance(score, int | float | np.number) or not math.isfinite(score):
             raise RelayqError(f"metric must return one finite number, higher for better, not {score!r}.")
         return float(score)

@@ -64,7 +64,8 @@ class InputRows:
                     self._parts[layer.place, operand, sample] = part
 
     def rows(self, layer: QuantizedLayer) -> np.ndarray:
-        return np.concatenate(self._all_parts(layer, 0), axis=1)
+        none = np.empty((layer.groups, 0, row_width(layer) // layer.groups), "float32")
+        return np.concatenate([none, *self._all_parts(layer, 0)], axis=1)
 
     def product(self, layer: QuantizedLayer, weights: np.ndarray | None) -> np.ndarray:
         """The layer's output for these rows, [groups, rows, filters of a group], without its bias.
@@ -81,14 +82,19 @@ class InputRows:
         products = (
             rows @ filters.reshape(len(rows), -1, rows.shape[-1]).swapaxes(1, 2) for rows, filters in pairs
         )
-        return np.concatenate([product.ravel() for product in products])
+        return np.concatenate([np.empty(0, "float32"), *(product.ravel() for product in products)])
 
     def _sources(self, layer: QuantizedLayer) -> Sequence[Sample]:
         """Without constant filters each sample brings its own, so only two are kept."""
         return self._samples if layer.has_filters else self._samples[:2]
 
     def _all_parts(self, layer: QuantizedLayer, operand: int) -> list[np.ndarray]:
-        return [self._parts[layer.place, operand, sample] for sample in self._sources(layer)]
+        """Of the samples that reached the layer."""
+        operands = range(len(layer.operands))
+        reached = (
+            x for x in self._sources(layer) if all((layer.place, i, x) in self._parts for i in operands)
+        )
+        return [self._parts[layer.place, operand, sample] for sample in reached]
 
     def _part(self, layer: QuantizedLayer, operand: int, x: np.ndarray, sample: Sample) -> np.ndarray:
         if layer.has_filters:

@@ -57,7 +57,7 @@ def layer_findings(
 ) -> LayerFindings:
     if layer.operands:
         tensor = statistics.tensors[layer.operands[0]]
-        values, extremes = np.concatenate(unseen.values[layer.operands[0]]), (tensor.low, tensor.high)
+        values, extremes = np.concatenate([[], *unseen.values[layer.operands[0]]]), (tensor.low, tensor.high)
     else:  # A table has no input to round, so its own values are shown.
         assert layer.weights is not None
         values = layer.weights.flat[:: max(layer.weights.size // 2**15, 1)]

@@ -18,6 +18,7 @@ from relayq.numerics import Range
 from relayq.passes.attention import is_exponentials
 from relayq.quantizer.calibrate import saved
 from relayq.quantizer.calibrate.activations import Dynamic, Rounding, Static, scheme_of
+from relayq.quantizer.calibrate.choices import HeldChoices
 from relayq.quantizer.calibrate.decisions import Decisions, Simulation
 from relayq.quantizer.calibrate.fit import fit_layers
 from relayq.quantizer.calibrate.guard import Guard
@@ -43,6 +44,9 @@ def calibrate(
     network = _compress_weight_only(Network(graph, config))
     if not network.layers:
         return Simulation(network, Decisions()).graph(), Findings("static")
+    choices = HeldChoices(network.graph)
+    if choices.graph is not network.graph:
+        network = Network(choices.graph, config)
     if config.save_ranges is not None:
         check_writable(config.save_ranges)
     seen: Sequence[Call] = ()
@@ -55,17 +59,18 @@ def calibrate(
         decisions, reasons, findings = _without_data(network)
     else:
         with serial_matrix_products():
-            samples = Samples(dataset, graph)
-            decisions, reasons, findings = _with_data(network, samples, opaque)
+            samples = Samples(dataset, choices.samples(dataset, opaque))
+            decisions, reasons, findings = _with_data(Probes(network, opaque, choices), network, samples)
             seen = samples.sizes
     if config.save_ranges is not None:
         saved.save(config.save_ranges, network, decisions, reasons)
     final = network.with_float(reasons)
-    return with_seen_sizes(Simulation(final, decisions).graph(), seen), conclude(findings, final)
+    return with_seen_sizes(choices.released(Simulation(final, decisions).graph()), seen), conclude(
+        findings, final
+    )
 
 
-def _with_data(network: Network, samples: Samples, opaque: Opaque | None) -> Outcome:
-    probes = Probes(network, opaque)
+def _with_data(probes: Probes, network: Network, samples: Samples) -> Outcome:
     statistics = Statistics(network, probes.exact, samples)
     if samples.are_all_zero:
         raise RelayqError(

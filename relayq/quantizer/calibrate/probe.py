@@ -14,10 +14,12 @@ from typing import Any
 import numpy as np
 
 from relayq.graph import build as b
+from relayq.graph.branches import gates_of
 from relayq.graph.node import Graph, Node
 from relayq.kernels.jit import CompiledGraph, Opaque, compile_graph
 from relayq.passes.realize import realize
 from relayq.quantizer.calibrate.activations import Rounding
+from relayq.quantizer.calibrate.choices import HeldChoices
 from relayq.quantizer.calibrate.decisions import Decisions, Simulation
 from relayq.quantizer.calibrate.network import MarkedTensor, Network, Place
 from relayq.quantizer.calibrate.segments import SegmentPlanner
@@ -28,7 +30,8 @@ from relayq.quantizer.workers import in_parallel
 Outputs = list[np.ndarray]
 Deferred = Callable[[], None] | None
 # Sees a tensor before it is rounded, on a worker's thread, and only borrows it. It may return a step to
-# be taken later on the caller's thread, in the order of the samples.
+# be taken later on the caller's thread, in the order of the samples. It never sees one that is empty, or
+# in an arm of a branch that the sample does not take.
 Watcher = Callable[[Sample, Place, np.ndarray], Deferred]
 
 # Several samples run through one compiled graph at once, each with its own watcher.
@@ -49,6 +52,12 @@ class Probe(Simulation):
     ) -> None:
         super().__init__(network, decisions, only)
         self._taps = taps
+        gates, inputs = gates_of(network.graph), network.graph.inputs
+        self._gates = {
+            network.places[node]: [(inputs.index(x), wanted) for x, wanted in gates[node] if x in inputs]
+            for node in network.graph.nodes
+            if node.op != "mark"
+        }
         self._compiled = compiler(self.showing(shown))
 
     def __call__(self, *arrays: np.ndarray) -> Outputs:
@@ -64,7 +73,7 @@ class Probe(Simulation):
         return b.identity("opaque", x, numpy=partial(_tap, place)) if place in self._taps else x
 
     def round(self, x: Node, rounding: Rounding) -> Node:
-        return b.identity("opaque", x, numpy=rounding.snap)
+        return b.identity("opaque", x, numpy=partial(_snap, rounding))
 
     def operands(self, data: Node, weights: Weights) -> tuple[Node, Node]:
         return data, b.const(weights.values)
@@ -74,11 +83,17 @@ class Probe(Simulation):
 
         def on_tap(place: Place, x: np.ndarray) -> None:
             assert watch
-            steps.append(watch(sample, place, sample.unpadded(x, self._taps[place].node)))
+            is_reached = all((sample.arrays[i].item() > 0) == wanted for i, wanted in self._gates[place])
+            if is_reached and x.size:
+                steps.append(watch(sample, place, sample.unpadded(x, self._taps[place].node)))
 
         _on_tap.set(watch and on_tap)
         with np.errstate(all="ignore"):
             return self._compiled(*sample.arrays), steps
+
+
+def _snap(rounding: Rounding, x: np.ndarray) -> np.ndarray:
+    return rounding.snap(x) if x.size else x
 
 
 def _tap(place: Place, x: np.ndarray) -> np.ndarray:
@@ -90,8 +105,8 @@ def _tap(place: Place, x: np.ndarray) -> np.ndarray:
 class Probes:
     """Makes the probes of one network and of its variants with more float layers."""
 
-    def __init__(self, network: Network, opaque: Opaque | None) -> None:
-        self._network, self._opaque = network, opaque
+    def __init__(self, network: Network, opaque: Opaque | None, choices: HeldChoices) -> None:
+        self._network, self._opaque, self.choices = network, opaque, choices
         self._host_calls: dict[int, tuple[Node, Callable[..., Any]]] = {}
         self._compiler = partial(
             compile_graph, opaque=opaque and self._compiled_once, planner=SegmentPlanner()
@@ -107,6 +122,11 @@ class Probes:
     def shipping(self, network: Network, decisions: Decisions) -> CompiledGraph:
         """The integer kernels that the module will have, returning what a probe does."""
         realized = realize(Simulation(network, decisions).showing(self._shown))
+        return compile_graph(realized, self._opaque and self._compiled_once)
+
+    def choosing(self, network: Network, decisions: Decisions) -> CompiledGraph:
+        """The module itself, which makes its own choices."""
+        realized = realize(self.choices.released(Simulation(network, decisions).graph()))
         return compile_graph(realized, self._opaque and self._compiled_once)
 
     def _compiled_once(self, node: Node) -> Callable[..., Any]:

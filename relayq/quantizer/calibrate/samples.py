@@ -13,9 +13,8 @@ from typing import Any
 import numpy as np
 
 from relayq.data import Images
-from relayq.graph.node import Graph
 from relayq.graph.sizes import Symbol
-from relayq.quantizer.runner import Sample, samples_of
+from relayq.quantizer.runner import Sample
 
 HELD_BACK = 16
 REVISITED = 8
@@ -27,8 +26,7 @@ class Samples:
     `expected` is how many samples there probably are, for the progress bar.
     """
 
-    def __init__(self, dataset: Any, graph: Graph) -> None:
-        unread = samples_of(dataset, graph)
+    def __init__(self, dataset: Any, unread: Iterator[Sample]) -> None:
         # Data that does not fit the model is refused here, before anything is compiled.
         self._batches = itertools.chain([next(unread)], unread)
         self.expected = len(dataset) if isinstance(dataset, np.ndarray | list | Images) else None

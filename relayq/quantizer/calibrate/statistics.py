@@ -76,6 +76,8 @@ class TensorStatistics:
         self.finite = True
         self.size = 0
         """The most values that it had in a call."""
+        self.has_range = False
+        """Whether any sample that is not held back has reached it."""
         self.low = self.high = 0.0
         self.channels = ChannelRanges(tensor.channels)
         self._compared: dict[int, np.ndarray] = {}
@@ -88,6 +90,7 @@ class TensorStatistics:
             return
         self.low, self.high = min(self.low, -float(below)), max(self.high, float(above))
         if for_ranges:
+            self.has_range = True
             self.channels.keep_typical(digest.typical)
             self.channels.collect(digest.extremes, digest.pixels)
             for calibrator in self.calibrators.values():
@@ -141,7 +144,10 @@ class Statistics:
 
         Returns the number of groups, or 0 if none are found.
         """
-        first, finite = self._samples.revisited[0], [x for x in self.tensors.values() if x.finite]
+        first, finite = (
+            self._samples.revisited[0],
+            [x for x in self.tensors.values() if x.finite and x.has_range],
+        )
         if not finite or sum(array.size for array in first.arrays) < RICH_SAMPLE * first.size:
             return 0
         count = max(len(x.compared) for x in finite)
@@ -158,7 +164,7 @@ class Statistics:
         wanted = {
             (place, recipe): readers
             for place in network.tensors
-            if place in self.tensors and self.tensors[place].finite
+            if place in self.tensors and self.tensors[place].finite and self.tensors[place].has_range
             for recipe, readers in self._recipes(place).items()
             if recipe.method != "dynamic" and (readers or self._is_worth_storing(place))
         }
@@ -204,8 +210,6 @@ class Statistics:
     def _watch(
         self, typical: int, boost: int, sample: Sample, place: Place, x: np.ndarray
     ) -> Callable[[], None] | None:
-        if not x.size:
-            return None
         statistics, held_back = self.tensors[place], sample in self._samples.held_back
         # The first axis counts samples, unless the network has mixed it with others.
         size, count = (sample.size, sample.count) if x.ndim > 1 and len(x) % sample.size == 0 else (1, 1)
