@@ -151,7 +151,8 @@ class Scores:
         if shapes[0] != shapes[1]:
             raise RelayqError(
                 f"The module's outputs have shapes {shapes[0]}, and the reference's {shapes[1]}. "
-                "Give the model that the module was compiled from."
+                "Give the model that the module was compiled from. Results whose sizes depend on the data "
+                "cannot be compared."
             )
         self.meters = self.meters or [_OutputMeter() for _ in found]
         for meter, exact, approximate in zip(self.meters, expected, found, strict=True):

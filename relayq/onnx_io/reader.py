@@ -164,20 +164,20 @@ class _GraphReader:
             return [b.const(load_tensor(proto.attribute[0].t, self.folder))]
         constant = all(node.is_const for node in used.values()) and not proto.op_type.startswith(RANDOM_OPS)
         is_decided = proto.op_type == "If" and used[proto.input[0]].is_const
-        if proto.op_type in self.leave and not (constant or is_decided):
-            return self.host.read(proto, {each: self.host.stored(x) for each, x in used.items()}, name)
         sources, wanted = [used.get(each) for each in proto.input], [each in needed for each in proto.output]
         call = OnnxCall(
             proto.op_type, name, self.opsets.get("", 1), attributes_of(proto, schema), sources, wanted, self
         )
+        if schema and any(x in self.of_sizes for x in used.values()):
+            with contextlib.suppress(Declined):
+                return self.on_sizes(proto, used, call.attrs)
+        if proto.op_type in self.leave and not (constant or is_decided):
+            return self.host.read(proto, {each: self.host.stored(x) for each, x in used.items()}, name)
         if proto.op_type in control_flow.READERS and (is_decided or not constant):
             with contextlib.suppress(Declined):
                 return control_flow.READERS[proto.op_type](
                     call, partial(self.body, call.attrs, scope, not is_decided)
                 )
-        if schema and any(x in self.of_sizes for x in used.values()):
-            with contextlib.suppress(Declined):
-                return self.on_sizes(proto, used, call.attrs)
         # The evaluator computes some ops as their latest opset defines them, whichever the model has.
         by_own_opset = proto.op_type in CHANGED_MEANING
         if schema and constant and not (rule and (rule.always or by_own_opset)):

@@ -142,8 +142,8 @@ def _short_name(targets: Sequence[Any]) -> str:
 def _time_kernels(library: Library) -> list[KernelTime] | None:
     try:
         model = library.model
-    except RelayqError:  # It was cross-compiled.
+        once = model.time_kernels(1)
+    except RelayqError:  # It was cross-compiled, or cannot be timed kernel by kernel.
         return None
-    once = model.time_kernels(1)
     rounds = min(int(TIMING_SECONDS / (sum(time.seconds for time in once) or 1)), 20)
     return model.time_kernels(rounds) if rounds else once

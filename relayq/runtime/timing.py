@@ -49,7 +49,7 @@ def _time_in_programs(
     executor: Executor, manifest: Manifest, rounds: int, symbols: ctypes.CDLL
 ) -> dict[int, float]:
     """From each step's start to the next, in whole calls at the typical sizes."""
-    if manifest.device != "cpu" or not manifest.open_inputs:
+    if manifest.device != "cpu" or not manifest.inputs:
         raise RelayqError(
             "The kernels of this module cannot be timed one by one. Compile it for one shape to see them."
         )
@@ -63,6 +63,8 @@ def _time_in_programs(
     try:
         for _ in range(rounds):
             executor.run()
+    except (RuntimeError, ValueError) as error:
+        raise RelayqError("The module refuses made-up inputs, so its kernels cannot be timed.") from error
     finally:
         pointer.value = None
     spans = [end - start for (step, start), (_, end) in itertools.pairwise(marks) if step >= 0]

@@ -21,5 +21,6 @@ def test_it_gives_onnxruntimes_results(make):
 
 def test_random_numbers_are_the_cpus():
     on_gpu, on_cpu = (relayq.build(relayq.from_onnx(noisy()), target) for target in (runnable(80), "cpu"))
+    on_cpu(normal(50, 8))  # The GPU runs once before its graph is recorded.
     for _ in range(2):
         np.testing.assert_array_equal(on_gpu(normal(50, 8))[1], on_cpu(normal(50, 8))[1])

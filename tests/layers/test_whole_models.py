@@ -102,6 +102,7 @@ def test_layers_before_and_after_suppression_are_quantized(tmp_path):
     assert [row.precision for row in relayq.layers(mod)] == ["int8"] * 3
     library = relayq.build(tvm.ir.load_json(tvm.ir.save_json(mod)))
     assert [x.shape for x in library(**calls[1])] == [(0, 4), (0, 4)]
+    assert {x.layer for x in library.model.time_kernels(1)} >= {x.name for x in relayq.layers(mod)}
     best = [(library(**feeds)[1][0], run_onnxruntime(model, feeds)[1][0]) for feeds in calls[::4]]
     assert np.median([relative_error(*pair) for pair in best]) < 0.05
     with relayq.qconfig(load_ranges=tmp_path / "ranges.json"):
