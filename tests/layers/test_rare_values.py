@@ -300,11 +300,17 @@ def test_a_frontend_that_gives_wrong_values_is_caught(monkeypatch):
         relayq.from_onnx(net.model(net.Atan(net.input(2, 3))))
 
 
-def test_random_numbers_and_odd_types_are_refused_by_name():
+@pytest.mark.slow
+def test_two_like_draws_are_not_merged():
+    net = Net()
+    x = net.input(2, 3)
+    model = net.model(net.Sub(net.RandomNormalLike(x), net.RandomNormalLike(x)))
+    assert relayq.build(relayq.from_onnx(model))(np.zeros((2, 3), "float32")).all()
+
+
+def test_odd_types_are_refused_by_name():
     net = Net(opset=21)
     x = net.input(2, 3)
-    with pytest.raises(RelayqError, match="random numbers"):
-        relayq.from_onnx(net.model(net.Sub(net.RandomNormalLike(x), net.RandomNormalLike(x))))
     with pytest.raises(RelayqError, match="float8"):
         relayq.from_onnx(net.model(net.Cast(net.Cast(x, to=onnx.TensorProto.FLOAT8E4M3FN), to=1)))
 
