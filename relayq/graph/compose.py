@@ -230,6 +230,11 @@ def batch_norm(
     return b.add(b.mul(x, along(scale, axis, x.rank)), along(shift, axis, x.rank))
 
 
+def is_nan(x: Node) -> Node:
+    """As 1 or 0."""
+    return b.elementwise("select", b.add(b.elementwise("abs", x), 1.0), 0.0, 1.0)
+
+
 def floor(x: Node) -> Node:
     nearest = b.elementwise("round", x)
     return b.elementwise("select", b.sub(nearest, x), b.sub(nearest, 1.0), nearest)

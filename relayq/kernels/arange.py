@@ -2,34 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
-from relayq.graph.layer import Core, Layer, Step
+from relayq.graph.layer import Core, Layer
 from relayq.graph.node import Node
 from relayq.graph.sizes import ceil_div, typical
-from relayq.graph.view import View
 from relayq.kernels.builder import Builder, Memory, convert, index, minimum
-from relayq.kernels.kernel import Generator, Knobs, Tiles
+from relayq.kernels.kernel import Knobs, Tiles
+from relayq.kernels.lone_core import LoneCore, lone_layer
 from relayq.kernels.tir import Expr
 
 
 def arange_layer(node: Node) -> Node:
-    shape, core = (node.size,), Core("arange", (), start=node.attrs["start"])
-    return Layer((), node.tensor, shape, View.dense(shape), (Step("core", (), node.dtype),), core=core).node(
-        []
-    )
+    return lone_layer(node, Core("arange", (), start=node.attrs["start"]), (node.size,))
 
 
-class Arange(Generator):
-    """`target_tiles(tile, count, work)` makes the target's tiles. Each writes a `run` of numbers."""
-
-    def __init__(self, name: str, run: int, target_tiles: Callable[..., Tiles]) -> None:
-        super().__init__(name)
-        self.run, self.target_tiles = run, target_tiles
-
-    def decline(self, layer: Layer, machine: Any) -> str:
-        return "" if layer.core and layer.core.op == "arange" else "not an arange"
+class Arange(LoneCore):
+    op = "arange"
 
     def tiles(
         self, k: Builder, layer: Layer, machine: Any, knobs: Knobs, inputs: Sequence[Memory], output: Memory

@@ -5,13 +5,14 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from relayq.graph.layer import Core, Layer, Operand, Step
+from relayq.graph.layer import Core, Layer, Operand
 from relayq.graph.node import Node, Shape
 from relayq.graph.routines import HASH_ROUNDS, RANDOM_BITS
 from relayq.graph.sizes import ceil_div, typical
 from relayq.graph.view import View
 from relayq.kernels.builder import Builder, Memory, constant, convert, index, minimum, unravel
-from relayq.kernels.kernel import Generator, Knobs, Tiles
+from relayq.kernels.kernel import Knobs, Tiles
+from relayq.kernels.lone_core import LoneCore, lone_layer
 from relayq.kernels.tir import Expr, T
 
 Work = tuple[Callable[[Expr], None], int]
@@ -20,16 +21,14 @@ Work = tuple[Callable[[Expr], None], int]
 
 def routine_layer(node: Node) -> Node:
     arguments = tuple(Operand(i, View.dense(x.shape or (1,))) for i, x in enumerate(node.inputs))
-    core, shape = (
-        Core("routine", arguments, kind=node.attrs["kind"], start=node.attrs["seed"]),
-        node.shape or (1,),
-    )
-    layer = Layer((), node.tensor, shape, View.dense(shape), (Step("core", (), node.dtype),), core=core)
-    return layer.node(node.inputs)
+    core = Core("routine", arguments, kind=node.attrs["kind"], start=node.attrs["seed"])
+    return lone_layer(node, core, node.shape or (1,))
 
 
-class Routines(Generator):
-    """A thread takes a `run` of elements. `next_ticket(k, seed)` counts the draws from a seed."""
+class Routines(LoneCore):
+    """`next_ticket(k, seed)` counts the draws from a seed."""
+
+    op = "routine"
 
     def __init__(
         self,
@@ -38,11 +37,8 @@ class Routines(Generator):
         target_tiles: Callable[..., Tiles],
         next_ticket: Callable[[Builder, int], Expr],
     ) -> None:
-        super().__init__(name)
-        self.run, self.target_tiles, self.next_ticket = run, target_tiles, next_ticket
-
-    def decline(self, layer: Layer, machine: Any) -> str:
-        return "" if layer.core and layer.core.op == "routine" else "not a routine"
+        super().__init__(name, run, target_tiles)
+        self.next_ticket = next_ticket
 
     def tiles(
         self, k: Builder, layer: Layer, machine: Any, knobs: Knobs, inputs: Sequence[Memory], output: Memory

@@ -1,17 +1,18 @@
 """The kernel of a `scatter`, for any target. One thread makes all the updates of a column, in order."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
-from relayq.graph.layer import Core, Layer, Operand, Step
+from relayq.graph.layer import Core, Layer, Operand
 from relayq.graph.node import Node
 from relayq.graph.sizes import ceil_div, typical
 from relayq.graph.view import View
 from relayq.kernels.arithmetic import Arithmetic
 from relayq.kernels.builder import Builder, Memory, minimum, unravel
 from relayq.kernels.indexing import table_row
-from relayq.kernels.kernel import Generator, Knobs, Tiles
+from relayq.kernels.kernel import Knobs, Tiles
+from relayq.kernels.lone_core import LoneCore, lone_layer
 from relayq.kernels.tir import Expr, T
 
 
@@ -19,25 +20,18 @@ def scatter_layer(node: Node) -> Node:
     x, indices, updates = node.inputs
     views = View.dense(x.shape), View.dense(indices.shape).broadcast(updates.shape), View.dense(updates.shape)
     core = Core("scatter", tuple(map(Operand, range(3), views)), kind=node.attrs["kind"], axis=1)
-    return Layer((), x.tensor, x.shape, views[0], (Step("core", (), x.dtype),), core=core).node(node.inputs)
+    return lone_layer(node, core, x.shape)
 
 
-class Scatter(Generator):
-    """`target_tiles(tile, count, work)` makes the target's tiles. Each takes `columns` columns."""
-
-    def __init__(self, name: str, columns: int, target_tiles: Callable[..., Tiles]) -> None:
-        super().__init__(name)
-        self.columns, self.target_tiles = columns, target_tiles
-
-    def decline(self, layer: Layer, machine: Any) -> str:
-        return "" if layer.core and layer.core.op == "scatter" else "not a scatter"
+class Scatter(LoneCore):
+    op = "scatter"
 
     def tiles(
         self, k: Builder, layer: Layer, machine: Any, knobs: Knobs, inputs: Sequence[Memory], output: Memory
     ) -> Iterator[Tiles]:
         assert layer.core
         (data, indices, updates), (outer, rows, inner) = layer.arguments, layer.shape
-        grid, kind = (outer, ceil_div(inner, self.columns)), layer.core.kind
+        grid, kind = (outer, ceil_div(inner, self.run)), layer.core.kind
         special = {"replace": lambda old, new: new, "product": T.Mul}
         combine = special.get(kind) or Arithmetic(k).combiner(kind)
 
@@ -46,8 +40,8 @@ class Scatter(Generator):
 
         def tile(task: Expr) -> None:
             i, block = unravel(task, grid)
-            first = block * self.columns
-            width = minimum(self.columns, inner - first)
+            first = block * self.run
+            width = minimum(self.run, inner - first)
             for row, column in k.grid((rows, width)):
                 at = [i, row, first + column]
                 k.store(output, layer.output.at(at), load(data, at))

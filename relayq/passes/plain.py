@@ -24,7 +24,7 @@ def in_plain_ops(graph: Graph) -> Graph:
     """Plain ops cannot raise. Where a kernel would refuse a value, the float results are NaN."""
     expander = _Expander()
     plain = graph.rewrite(lambda _, node: expander.expand(node))
-    faults = [*expander.faults, *map(_is_nan, _rounded_inputs(graph))]
+    faults = [*expander.faults, *(compose.is_nan(b.cast(x, "float32")) for x in _rounded_inputs(graph))]
     if not faults:
         return plain
     any_fault = reduce(b.maximum, (b.reshape(b.reduce("max", x, range(x.rank)), ()) for x in faults))
@@ -45,10 +45,6 @@ def _rounded_inputs(graph: Graph) -> list[Node]:
         if (node in reaching or ops & {"narrow", "quantize"}) and not ops & {"select", "opaque"}:
             reaching.update(node.inputs)
     return [x for x in graph.inputs if x in reaching and x.dtype.startswith("float")]
-
-
-def _is_nan(x: Node) -> Node:
-    return b.elementwise("select", b.add(b.elementwise("abs", b.cast(x, "float32")), 1.0), 0.0, 1.0)
 
 
 class _Expander:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 from onnx import helper
 
-from relayq.graph import Node, integers
+from relayq.graph import Node, compose, integers
 from relayq.graph import build as b
 from relayq.graph.build import Value
 from relayq.graph.rules import Declined
@@ -16,16 +16,12 @@ def _select(condition: Node, positive: Value = 1.0, otherwise: Value = 0.0) -> N
     return b.elementwise("select", condition, positive, otherwise)
 
 
-def _is_nan(x: Node) -> Node:
-    return _select(b.add(b.elementwise("abs", x), 1.0), 0.0, 1.0)
-
-
 def _differ(x: Node, y: Value) -> Node:
     return _select(b.elementwise("abs", b.sub(x, y)))
 
 
 def is_nonzero(x: Node) -> Node:
-    return b.maximum(_differ(x, 0.0), _is_nan(x))
+    return b.maximum(_differ(x, 0.0), compose.is_nan(x))
 
 
 CONNECTIVES: dict[str, Callable[..., Node]] = {
@@ -33,12 +29,14 @@ CONNECTIVES: dict[str, Callable[..., Node]] = {
     "And": b.minimum,
     "Or": b.maximum,
     "Xor": _differ,
-    "IsNaN": _is_nan,
+    "IsNaN": compose.is_nan,
 }
 COMPARISONS: dict[str, Callable[[Node, Node], Node]] = {
     "Greater": lambda x, y: _select(b.sub(x, y)),
     "Less": lambda x, y: _select(b.sub(y, x)),
-    "Equal": lambda x, y: b.sub(1.0, b.maximum(_differ(x, y), b.maximum(_is_nan(x), _is_nan(y)))),
+    "Equal": lambda x, y: b.sub(
+        1.0, b.maximum(_differ(x, y), b.maximum(compose.is_nan(x), compose.is_nan(y)))
+    ),
 }
 
 
