@@ -26,6 +26,8 @@ _NAMES = {
     "export": ("export_qdq",),
     "tuning.api": ("apply_log", "tune"),
     "runtime.model": ("load",),
+    "runtime.generate": ("generate",),
+    "runtime.stream": ("StreamFull",),
 }
 _MODULES = {name: module for module, names in _NAMES.items() for name in names}
 

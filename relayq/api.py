@@ -4,6 +4,7 @@ import logging
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, replace
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from relayq import hosts
@@ -11,6 +12,7 @@ from relayq.config import QConfig, current_qconfig
 from relayq.errors import RelayqError
 from relayq.files import PathLike
 from relayq.graph import Graph, LayerInfo
+from relayq.graph.state import with_state
 from relayq.hosts.lifting import FLOAT_TYPES, Call, Value
 from relayq.passes import annotate as annotation
 from relayq.passes import realize as realization
@@ -25,25 +27,31 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger("relayq")
 
+State = Mapping[str, str | int]
+
 
 def from_onnx(
-    path: Any, shapes: Mapping[str, Any] | None = None, constants: Mapping[str, Any] | None = None
+    path: Any,
+    shapes: Mapping[str, Any] | None = None,
+    constants: Mapping[str, Any] | None = None,
+    state: State | None = None,
 ) -> Any:
     """A float IRModule from an ONNX file or `ModelProto`, with its weights bound.
 
     `shapes` fixes what the file leaves open: an input's shape by its name, or a symbolic size by its own.
-    `constants` binds inputs to values, by name.
+    `constants` binds inputs to values, by name. `state` names the output that each of some inputs takes in
+    the next call of a stream.
     """
     if constants:
         shapes = {**(shapes or {}), **{name: Constant(value) for name, value in constants.items()}}
-    return hosts.current().lower(_read_onnx(path, shapes))
+    return hosts.current().lower(_read_onnx(path, shapes, state))
 
 
-def _read_onnx(path: Any, shapes: Mapping[str, Any] | None) -> Graph:
+def _read_onnx(path: Any, shapes: Mapping[str, Any] | None, state: State | None = None) -> Graph:
     host = hosts.current()
-    from relayq.onnx_io.reader import read
+    from relayq.onnx_io.stateful import read_with_state
 
-    return read(path, shapes, host)
+    return read_with_state(path, shapes, host, state)
 
 
 def quantize(mod: Any, params: Any = None, dataset: Any = None) -> Any:
@@ -75,6 +83,8 @@ def compress_weights(
     embeddings: str | None = None,
     awq: bool = True,
     error_feedback: bool = True,
+    max_divergence: float | None = None,
+    state: State | None = None,
 ) -> Any:
     """The module with int8 or int4 weights and float activations. docs/weights.md describes the options.
 
@@ -84,12 +94,12 @@ def compress_weights(
     from relayq.quantizer.compress.options import Options
     from relayq.quantizer.compress.pipeline import compress
 
-    options = Options(dtype, group_size, symmetric, ratio, embeddings, awq, error_feedback)
+    options = Options(dtype, group_size, symmetric, ratio, embeddings, awq, error_feedback, max_divergence)
     is_file = isinstance(mod, str | os.PathLike)
     if (params if is_file else shapes) is not None:
         raise RelayqError("`params` goes with a module, and `shapes` with the path of an ONNX file.")
-    graph = _read_onnx(mod, shapes) if is_file else host.lift(mod, params)
-    graph, dataset = _with_image_settings(graph, dataset)
+    graph = _read_onnx(mod, shapes, state) if is_file else with_state(host.lift(mod, params), state)
+    graph, dataset = _opened(graph, dataset)
     return host.lower(compress(graph, options, current_qconfig(), dataset, host.compile_opaque))
 
 
@@ -134,20 +144,24 @@ def _calibrated(graph: Graph, config: QConfig, dataset: Any) -> Graph:
     if all(row.precision.startswith("float") for row in table):
         why = "relayq.layers says why" if table else "it has no convolution, dense layer or matmul"
         logger.warning("Nothing was quantized, and the model stays in float: %s.", why)
-    graph, dataset = _with_image_settings(graph, dataset)
+    graph, dataset = _opened(graph, dataset)
     graph, found = calibration.calibrate(graph, config, dataset, opaque)
     return replace(graph, attrs={**graph.attrs, "findings": found})
 
 
-def _with_image_settings(graph: Graph, dataset: Any) -> tuple[Graph, Any]:
-    """The dataset opened, and a graph that remembers how its images are prepared."""
+def _opened(graph: Graph, dataset: Any) -> tuple[Graph, Any]:
+    """The dataset as whole calls, and a graph that remembers how its images are prepared."""
     from relayq.data import Images, open_dataset
+    from relayq.data.text import is_text
+    from relayq.quantizer import whole_calls
 
+    if is_text(dataset, [node.name for node in graph.inputs]):
+        return graph, whole_calls.text_calls(graph, Path(dataset))
     if isinstance(dataset, str | os.PathLike) and all(node.type for node in graph.inputs):
         dataset = open_dataset(dataset, {node.name: node.tensor for node in graph.inputs})
     if isinstance(dataset, Images):
         graph = replace(graph, attrs={**graph.attrs, "preprocessing": asdict(dataset.reader.preprocessing)})
-    return graph, dataset
+    return graph, whole_calls.with_state_filled_in(graph, dataset, hosts.current().compile_opaque)
 
 
 def prerequisite_optimize(mod: Any, params: Any = None) -> Any:
@@ -213,9 +227,16 @@ def register_rule(
     return register(function) if function else register
 
 
-def build(mod: Any, target: Any = "cpu", log: PathLike | None = None, params: Any = None) -> "Library":
+def build(
+    mod: Any,
+    target: Any = "cpu",
+    log: PathLike | None = None,
+    params: Any = None,
+    *,
+    state: State | None = None,
+) -> "Library":
     """Compile a module, quantized or float, with the best records of a tuning `log` if there is one."""
     host = hosts.current()
     from relayq import library
 
-    return library.Library(host.lift(mod, params), target, log)
+    return library.Library(with_state(host.lift(mod, params), state), target, log)

@@ -4,7 +4,7 @@ import functools
 import shutil
 import tempfile
 from contextlib import nullcontext
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,10 +12,12 @@ from relayq import hosts
 from relayq.errors import RelayqError
 from relayq.files import PathLike, atomic_write, check_writable
 from relayq.graph import Graph
+from relayq.graph.state import TEXT, output_names
 from relayq.hosts import lowering
 from relayq.hosts import target as targets
 from relayq.hosts.cpu_check import for_generations
 from relayq.hosts.linkers import cross_compiler
+from relayq.passes.stream_step import stream_step
 from relayq.runtime.model import Model, load
 from relayq.runtime.threads import POOL_SOURCE
 from relayq.tuning.api import apply_log
@@ -30,15 +32,19 @@ class Library:
     def __init__(self, graph: Graph, target: Any, log: Any = None) -> None:
         self.targets = targets.parse_all(target)
         self.target = self.targets[-1]
-        names = graph.attrs.get("output_names") or map("output{}".format, range(len(graph.outputs)))
+        model = graph
+        graph, plan = stream_step(model, in_place=targets.has_kernels(self.target))
+        names = output_names(graph)
         tuned = apply_log(log) if log else nullcontext()
         with for_generations(self.targets), lowering.collect_manifests() as self.manifest, tuned:
             self._summary = replace(
                 lowering.manifest_for(self.target),
                 inputs=[lowering.port(x.name, x.type) for x in graph.inputs],
                 outputs=[lowering.port(name, x.type) for name, x in zip(names, graph.outputs, strict=False)],
-                open_inputs=lowering.open_inputs(graph.inputs),
+                open_inputs=lowering.open_inputs((*model.inputs, *graph.inputs)),
                 preprocessing=graph.attrs.get("preprocessing"),
+                stream=asdict(plan) if plan else None,
+                text_settings=model.attrs.get(TEXT) if plan else None,
             )
             self.compiled = _build(graph, self.target)
         self.manifest.add(self._summary)

@@ -73,7 +73,7 @@ def _model(parser: argparse.ArgumentParser) -> None:
 
 def _calibration(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("calibration").add_argument
-    add("--calib", type=Path, metavar="DATA", help="a .npy, an .npz, or a folder or list of images")
+    add("--calib", type=Path, metavar="DATA", help="a .npy, an .npz, a folder or list of images, or a text")
     add("--calib-samples", type=values.positive_int, metavar="N", help="use only N of its samples")
     add("--calibrate-mode", metavar="MODE", help="auto (default), minmax, percentile, kl_divergence, mse...")
     add("--max-error", type=values.fraction, metavar="5%", help="the guard's budget for the output's error")
@@ -103,11 +103,25 @@ def _compile(parser: argparse.ArgumentParser) -> None:
     add("--log", type=Path, metavar="tune.log", help="the tuning log to build with, and for --tune to extend")
     add("--tracker", metavar="HOST:PORT", help="tune on the devices of this RPC tracker, not on this machine")
     add("--device-key", metavar="KEY", help="the key that the tracker knows those devices by")
+    add(
+        "--state",
+        type=values.pair,
+        action="append",
+        default=[],
+        metavar="INPUT=OUTPUT",
+        help="an input that takes this output of the call before, in a stream",
+    )
     add("--weights", choices=("int8", "int4"), help="compress the weights only, as for a language model")
     add("--group-size", type=values.group_size, metavar="128", help="how many of those share a scale, or -1")
     add("--symmetric", action="store_true", default=None, help="store those with no zero points")
     add("--ratio", type=float, metavar="0.8", help="the share of them in int4; the most sensitive stay int8")
     add("--embeddings", choices=("int8", "int4"), help="another type for embeddings and layers tied to them")
+    add(
+        "--max-divergence",
+        type=values.fraction,
+        metavar="0.1",
+        help="the guard's budget for a decoder's weights",
+    )
     _model(parser)
     _calibration(parser)
 
@@ -151,6 +165,36 @@ def _bench(parser: argparse.ArgumentParser) -> None:
     add("--json", action="store_true", help="print JSON in place of text")
 
 
+def _generate(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("module", type=Path, metavar="model.so")
+    add(
+        "prompt", metavar="PROMPT", help="the text to answer or to go on from; - reads it from standard input"
+    )
+    add("--max-tokens", type=values.positive_int, default=256, metavar="256", help="stop after so many")
+    add(
+        "--temperature",
+        type=float,
+        default=0.0,
+        metavar="0.7",
+        help="sample; the default, 0, takes the likeliest",
+    )
+    add("--top-k", type=values.positive_int, default=0, metavar="40", help="sample among so many tokens")
+    add(
+        "--top-p",
+        type=float,
+        default=1.0,
+        metavar="0.9",
+        help="sample among those with this much probability",
+    )
+    add("--seed", type=int, metavar="N", help="make sampling repeatable")
+    add("--raw", action="store_true", help="go without the model's chat template")
+    add(
+        "--encoder", type=Path, metavar="encoder.so", help="the module that reads the prompt, if there is one"
+    )
+    add("--threads", type=values.positive_int, metavar="N", help="default: one for each core")
+
+
 def _runtime(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--folder", type=Path, default=Path(), help="where to put the wheel (default: here)")
@@ -168,6 +212,7 @@ _COMMANDS = {
     "export": ("quantize a model and write it as QDQ ONNX", _export),
     "eval": ("check a built module on your data", _eval),
     "bench": ("time a built module", _bench),
+    "generate": ("write text with a language model's module", _generate),
     "runtime": ("write a small wheel that only runs modules", _runtime),
     "doctor": ("check what this machine can build and run", lambda parser: None),
     "demo": ("download a ResNet-18, then quantize, build and check it", _demo),

@@ -11,6 +11,7 @@ from relayq.config import QConfig, qconfig
 from relayq.data import Images, Preprocessing, open_dataset
 from relayq.data.labels import labelled_batches
 from relayq.data.sources import holds_images
+from relayq.data.text import is_text, read_text
 from relayq.errors import RelayqError
 from relayq.evaluation.run import evaluate
 from relayq.files import check_writable
@@ -79,7 +80,13 @@ def dataset(args: Namespace) -> Any:
         if _preprocessing(args) or args.calib_samples:
             raise RelayqError("The options for images and --calib-samples describe a dataset. Add --calib.")
         return None
-    opened = open_dataset(args.calib, _inputs(args), _preprocessing(args), args.calib_samples)
+    inputs = _inputs(args)
+    if is_text(args.calib, inputs):
+        if _preprocessing(args) or args.calib_samples:
+            raise RelayqError("The options for images and --calib-samples do not apply to a text.")
+        read_text(args.calib)
+        return args.calib
+    opened = open_dataset(args.calib, inputs, _preprocessing(args), args.calib_samples)
     if isinstance(opened, Images):
         print(f"Calibrating on {len(opened)} images: {opened.reader}.")
     return opened

@@ -15,7 +15,7 @@ from relayq.errors import RelayqError
 from relayq.report import check_report_path, make_report, text
 from relayq.runtime.cuda.toolkit import require_nvcc
 
-WEIGHT_OPTIONS = ("group_size", "symmetric", "ratio", "embeddings")
+WEIGHT_OPTIONS = ("group_size", "symmetric", "ratio", "embeddings", "max_divergence")
 
 
 def run(args: Namespace) -> Any:
@@ -26,15 +26,17 @@ def run(args: Namespace) -> Any:
     _check_target(target)
     if log:
         _check_tuning(args, target, log)
-    shapes = dict(args.shape)
+    shapes, state = dict(args.shape), dict(args.state)
     with config:
         if args.weights:
             given = {name: value for name in WEIGHT_OPTIONS if (value := getattr(args, name)) is not None}
-            qmod = relayq.compress_weights(args.model, args.weights, dataset=dataset, shapes=shapes, **given)
+            qmod = relayq.compress_weights(
+                args.model, args.weights, dataset=dataset, shapes=shapes, state=state, **given
+            )
             counts = Counter(layer.precision for layer in relayq.layers(qmod))
             print(f"Layers: {', '.join(f'{count} {name}' for name, count in counts.items()) or 'none'}.")
         else:
-            qmod = relayq.quantize(relayq.from_onnx(args.model, shapes), dataset=dataset)
+            qmod = relayq.quantize(relayq.from_onnx(args.model, shapes, state=state), dataset=dataset)
     common.print_guard_choice(relayq.findings(qmod), config)
     if log and args.tune:
         relayq.tune(qmod, target, args.tune, log, tracker=args.tracker, key=args.device_key)
@@ -65,7 +67,7 @@ def _check_arguments(args: Namespace) -> Path | None:
     for_ranges = args.max_error, args.calibrate_mode, args.save_ranges, args.load_ranges
     if args.weights and (any(for_ranges) or args.max_drop is not None):
         raise RelayqError(
-            "--weights leaves activations in float, so their ranges and the guard's budget do not apply."
+            "--weights leaves activations in float, so options for their ranges and error do not apply."
         )
     if (args.tracker or args.device_key) and not args.tune:
         raise RelayqError("--tracker and --device-key say where to tune. Add --tune 10m.")

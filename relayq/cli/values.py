@@ -53,6 +53,14 @@ def constant(text: str) -> tuple[str, Constant]:
     return name, Constant(values)
 
 
+def pair(text: str) -> tuple[str, str]:
+    """`INPUT=OUTPUT`."""
+    first, _, second = map(str.strip, text.partition("="))
+    if not (first and second):
+        raise ArgumentTypeError(f"{text!r} is not an input and an output, such as state=stateN")
+    return first, second
+
+
 def seconds(text: str) -> float:
     """`90`, `90s`, `10m`, `1.5h` or `1h30m`."""
     part = r"(\d*\.?\d+) *([smh]?)(?:ec|in)? *"

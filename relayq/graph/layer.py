@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from relayq.graph import build as b
+from relayq.graph.attention import Attention
 from relayq.graph.codec import storable
 from relayq.graph.node import Graph, Node, Shape, TensorType, Window
 from relayq.graph.packed import Packing
@@ -19,6 +20,7 @@ _CORE_ATTRS = {
     "pool": ("window", "kind"),
     "scatter": ("kind",),
     "arange": ("start",),
+    "attention": ("attention",),
     **dict.fromkeys(("concat", "gather"), ("axis",)),
     **dict.fromkeys(("packed_matmul", "packed_gather"), ("packing",)),
 }
@@ -49,6 +51,7 @@ class Core:
     axis: int = 0
     packing: Packing | None = None
     start: int = 0
+    attention: Attention | None = None
 
 
 @storable

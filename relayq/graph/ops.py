@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from relayq.graph import packed, recurrent, routines
+from relayq.graph import attention, packed, recurrent, routines
 from relayq.graph import reference as ref
 from relayq.graph.layer import Layer
 from relayq.graph.node import Graph, LayerInfo, Node, Window
@@ -114,6 +114,7 @@ OPS: dict[str, Op] = {
         {"start": Extent},
     ),
     "scatter": Op(Kind.BARRIER, ref.scatter, {"kind": str}),
+    "attention": Op(Kind.BARRIER, attention.reference, {"attention": attention.Attention}, _LAYER),
     "routine": Op(Kind.BARRIER, routines.reference, {"kind": str, "seed": int}),
     # a size that depends on the data, and the identity on its last input that keeps those in the graph
     "counted": Op(Kind.BARRIER),

@@ -33,12 +33,17 @@ def whole_words(depth: int) -> int:
 @storable
 @dataclass(frozen=True)
 class Packing:
-    """Each set has `filters` rows of `depth` weights. The last `group` of a row may be short."""
+    """Each set has `filters` rows of `depth` weights. The last `group` of a row may be short.
+
+    A kernel may round each run of the data to `data_bits`, on a scale of its own. That is 8 only for 4-bit
+    codes.
+    """
 
     bits: int
     filters: int
     depth: int
     group: int
+    data_bits: int = 16
 
     @property
     def per_word(self) -> int:

@@ -24,8 +24,14 @@ class Form(Enum):
     LIFTED = frozenset(OPS) - {"kernel"}
     ANNOTATED = LIFTED - _MARKERS
     SIMULATED = ANNOTATED - {"mark"}
-    FUSED = _HOST_OPS | _MARKERS | {"layer", "scan", "scatter", "arange", "routine", "mark", "after"}
-    PLAIN = SIMULATED - {"layer", "scan", "strided", "pool", "packed_matmul", "packed_gather"} - _COMPOUND
+    FUSED = (
+        _HOST_OPS | _MARKERS | {"layer", "scan", "scatter", "arange", "routine", "attention", "mark", "after"}
+    )
+    PLAIN = (
+        SIMULATED
+        - {"layer", "scan", "attention", "strided", "pool", "packed_matmul", "packed_gather"}
+        - _COMPOUND
+    )
     PLANNED = _HOST_OPS | {"kernel"}
 
 

@@ -137,6 +137,8 @@ class Kernel:
             return outputs
         if core.op == "packed_matmul" and core.packing:
             return outputs * core.packing.depth
+        if core.op == "attention":
+            return 2 * outputs * core.arguments[3].view.shape[-1]
         depth = core.arguments[0].view.shape[-1] // core.groups if core.op == "conv" else 1
         return outputs * core.window.taps * depth
 

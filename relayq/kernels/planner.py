@@ -10,6 +10,7 @@ from relayq.graph.node import Graph, Node
 from relayq.graph.sizes import LARGEST, bounds
 from relayq.graph.verify import Form, gives
 from relayq.kernels.arange import arange_layer
+from relayq.kernels.attention import attention_layer
 from relayq.kernels.care import assign_care
 from relayq.kernels.gates import with_gates
 from relayq.kernels.kernel import Generator, Kernel, import_backend
@@ -63,6 +64,8 @@ def _to_kernels(graph: Graph, backend: Any, machine: Any) -> Graph:
             node = scatter_layer(node).with_attrs(generator=backend.SCATTER.name)
         elif node.op == "routine":
             node = routine_layer(node).with_attrs(generator=backend.ROUTINES.name)
+        elif node.op == "attention":
+            node = attention_layer(node).with_attrs(generator=backend.ATTENTION.name)
         elif node.op == "arange":
             node = arange_layer(node).with_attrs(generator=backend.ARANGE.name)
         if node.op != "layer":

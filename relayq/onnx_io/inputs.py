@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,7 @@ from relayq.graph.conditions import open_size
 from relayq.graph.node import is_plain
 from relayq.graph.sizes import is_open
 from relayq.graph.usual_sizes import new_symbol
+from relayq.onnx_io.protos import bodies
 from relayq.shapes import Bounds, Constant, extent
 
 Shapes = Mapping[str, Any]
@@ -119,13 +120,20 @@ def _wanted(graph: onnx.GraphProto, shapes: Shapes | None) -> dict[str, list[tup
 
 def _only_joined(graph: onnx.GraphProto, wanted: Mapping[str, Sequence[tuple[str, Extent]]]) -> set[str]:
     """The dimensions along which inputs are only joined to others, as a past is."""
-    joined, others = set[str](), set[str]()
+    joined, others, nodes = set[str](), set[str](), list(_with_inner_nodes(graph))
     for name, axes in wanted.items():
-        readers = [node for node in graph.node if name in node.input and node.op_type != "Shape"]
+        readers = [node for node in nodes if name in node.input and node.op_type != "Shape"]
         along = {_joining_axis(node, len(axes)) for node in readers}
         for axis, (dim, _) in enumerate(axes):
             (joined if along == {axis} else others).add(dim)
     return joined - others
+
+
+def _with_inner_nodes(graph: onnx.GraphProto) -> Iterator[onnx.NodeProto]:
+    for node in graph.node:
+        yield node
+        for body in bodies(node):
+            yield from _with_inner_nodes(body)
 
 
 def _joining_axis(node: onnx.NodeProto, rank: int) -> int | None:

@@ -10,6 +10,7 @@ from relayq.graph.node import Graph, LayerInfo, Node
 from relayq.graph.recurrent import Operands
 from relayq.graph.sizes import bounds
 from relayq.graph.verify import Form, gives
+from relayq.passes.cached_attention import fuse_cached_attention
 from relayq.passes.layer_table import by_index, by_name, layer_table, number_layers
 from relayq.passes.marks import INTEGRAL, mark_tensors
 from relayq.passes.simplify import simplify, without
@@ -52,7 +53,7 @@ def prepare(graph: Graph, config: QConfig) -> tuple[Graph, dict[int | None, str]
         "skip_conv_layers": by_index(table, config.skip_conv_layers, "skip_conv_layers"),
     }
     skipped = {info.order: reason for reason, layers in choices.items() for info in layers}
-    return simplify(without(graph, "float_begin", "float_end")), skipped
+    return simplify(fuse_cached_attention(without(graph, "float_begin", "float_end"))), skipped
 
 
 def _is_enabled(info: LayerInfo, config: QConfig) -> bool:
@@ -84,7 +85,7 @@ def _float_regions(graph: Graph) -> set[Node]:
 def _obstacle(node: Node, imported: bool) -> str:
     """What keeps a layer from running in 8 bits, if anything."""
     assert node.info
-    if node.op == "opaque":
+    if node.op in ("opaque", "attention"):
         return node.info.reason or "relayq has no kernel for this form of the op"
     if node.op == "gather":
         table = node.inputs[0]

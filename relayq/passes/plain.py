@@ -10,8 +10,8 @@ from functools import reduce
 
 import numpy as np
 
+from relayq.graph import attention, compose, integers, recurrent
 from relayq.graph import build as b
-from relayq.graph import compose, integers, recurrent
 from relayq.graph.node import Graph, Node, TensorType, Window
 from relayq.graph.ops import Kind, kind, value_of
 from relayq.graph.routines import is_routine
@@ -60,6 +60,10 @@ class _Expander:
             return self.inline(node.attrs["layer"].graph(), node.inputs, node)[0]
         if node.op == "scan":
             return self.unrolled(node)
+        if node.op == "attention":
+            operands = [b.placeholder("", x.shape, x.dtype) for x in node.inputs]
+            spelled_out = Graph(tuple(operands), (attention.in_primitives(node.with_inputs(operands)),))
+            return self.inline(spelled_out, node.inputs, node)[0]
         if is_routine(node, "branch"):
             return b.select(b.reshape(node.inputs[0], ()), *node.inputs[1:])
         if kind(node) is Kind.ELEMENTWISE:

@@ -48,7 +48,7 @@ class Findings:
     `error` is that of the worst part of the outputs on the `held_back` samples, and None if there were too
     few to hold any back. On them `changed` of the `answers` differ from float's. The skip lists are those
     that give this model with no guard. If the samples fall into a few `groups` of look-alikes, the error is
-    only that on more of the same.
+    only that on more of the same. A compressed decoder has its `divergence` from float in place of an error.
     """
 
     mode: str
@@ -63,3 +63,4 @@ class Findings:
     changed: int = 0
     answers: int = 0
     groups: int = 0
+    divergence: float | None = None

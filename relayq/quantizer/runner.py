@@ -75,6 +75,11 @@ def run_on(samples: Iterable[Sample], compiled: Callable[..., R]) -> Iterator[R]
     return in_parallel(lambda sample: compiled(*sample.arrays), samples)
 
 
+def run_at_their_sizes(samples: Iterable[Sample], compiled: Callable[..., R]) -> Iterator[R]:
+    """Likewise for a part of a network, whose inputs may not show all its sizes."""
+    return in_parallel(lambda sample: compiled(*sample.arrays, known=sample.sizes), samples)
+
+
 def _digest(arrays: Iterable[np.ndarray]) -> int:
     digest = 0
     for array in arrays:

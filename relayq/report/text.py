@@ -5,9 +5,11 @@ from collections.abc import Collection, Sequence
 from relayq.numerics.error import EXACT_DB
 
 
-def printable(text: str) -> str:
+def printable(text: str, keep: str = "") -> str:
     """Names come from the model's file, so their control characters must not reach a terminal."""
-    return "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in text)
+    return "".join(
+        letter if letter.isprintable() or letter in keep else repr(letter)[1:-1] for letter in text
+    )
 
 
 def table(header: Sequence[str], rows: Sequence[Sequence[str]], numeric: Collection[str] = ()) -> str:

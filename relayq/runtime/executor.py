@@ -29,7 +29,10 @@ class Executor(Protocol):
     inputs: tuple[Port, ...]
 
     def set_inputs(self, arrays: Sequence[Any]) -> None:
-        """Copy contiguous arrays or `GpuInput`s into buffers that have the alignment kernels assume."""
+        """Copy contiguous arrays or `GpuInput`s into buffers that have the alignment kernels assume.
+
+        If sizes are open, one of its own tensors is passed as it is.
+        """
 
     def run(self) -> None:
         """Run on the inputs that are on the device."""
@@ -39,6 +42,11 @@ class Executor(Protocol):
 
     def tensor(self, array: np.ndarray) -> Any:
         """A copy on the device."""
+
+    def empty(self, shape: Sequence[int], dtype: str) -> Any:
+        """A tensor on the device that holds anything."""
+
+    def read(self, tensor: Any) -> np.ndarray: ...
 
     def kernel(self, symbol: str, tensors: Sequence[Any]) -> Callable[[], None]:
         """A function that runs one of the module's kernels on such tensors, and waits for it."""

@@ -79,8 +79,8 @@ def bad_size_error(
     """For a call that a module with open sizes refused. `reason` is the module's, or TVM's."""
     shapes = {port.name: x.shape for port, x in zip(ports, arrays, strict=True)}
     first: dict[str, tuple[str, int]] = {}
-    for name, described in manifest.open_inputs.items():
-        for size, extent in zip(described["sizes"], shapes[name], strict=True):
+    for name in filter(manifest.open_inputs.__contains__, shapes):
+        for size, extent in zip(manifest.open_inputs[name]["sizes"], shapes[name], strict=True):
             other, expected = first.setdefault(size, (name, extent))
             if extent != expected:
                 return RelayqError(
@@ -110,5 +110,6 @@ def shapes_for(
     typical = {
         name: tuple(values.get(size, n) for size, n in zip(each["sizes"], each["typical"], strict=True))
         for name, each in manifest.open_inputs.items()
+        if name in names
     }
     return typical | {name: tuple(shape) for name, shape in given.items() if name in names}

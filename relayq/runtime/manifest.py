@@ -51,7 +51,8 @@ class Manifest:
     in `generations`, the best first, and a kernel that only some of them run has their numbers, from 1.
 
     `open_inputs` has, for each input with open sizes, the `sizes` as text and its `typical` shape. A kernel
-    that is `open` has its arguments at those shapes.
+    that is `open` has its arguments at those shapes. A model with state has a `stream`, which is a
+    `StreamPlan`, and its `inputs` and `outputs` are then those of its step.
     """
 
     cpu_flags: list[str] = field(default_factory=list)
@@ -64,6 +65,8 @@ class Manifest:
     preprocessing: dict[str, Any] | None = None
     generations: list[list[str]] = field(default_factory=list)
     open_inputs: dict[str, Any] = field(default_factory=dict)
+    stream: dict[str, Any] | None = None
+    text_settings: dict[str, Any] | None = None
 
     def text(self) -> str:
         return json.dumps({"version": _VERSION, **asdict(self)}, separators=(",", ":"))
@@ -91,6 +94,8 @@ class Manifest:
         self.device = self.device or other.device
         self.generations = self.generations or other.generations
         self.open_inputs = self.open_inputs or other.open_inputs
+        self.stream = self.stream or other.stream
+        self.text_settings = self.text_settings or other.text_settings
         self.chained += other.chained
         self.kernels.update(other.kernels)
         self.calls = sorted(self.calls + other.calls, key=lambda call: call[0])

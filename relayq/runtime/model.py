@@ -23,7 +23,11 @@ from relayq.runtime.cuda.toolkit import keeping_current_gpu, require_gpu
 from relayq.runtime.executor import DEVICE_TYPES, Executor, Port
 from relayq.runtime.manifest import Manifest, ports
 from relayq.runtime.module_file import read_manifest
+from relayq.runtime.plain_call import plain_call
 from relayq.runtime.poison import is_poisoned
+from relayq.runtime.stream import Stream
+from relayq.runtime.stream_plan import StreamPlan
+from relayq.runtime.text import TextSettings
 from relayq.runtime.threads import Pool, ThreadChoice, thread_count
 from relayq.runtime.timing import KernelTime, time_kernels
 
@@ -40,10 +44,16 @@ class Model:
     """
 
     def __init__(self, executor: Executor, manifest: Manifest, pool: Pool, threads: int | None) -> None:
-        self.inputs: tuple[Port, ...] = ports(manifest.inputs) or executor.inputs
-        self.outputs, self.preprocessing = ports(manifest.outputs), manifest.preprocessing
+        self._plan = StreamPlan.of(manifest.stream) if manifest.stream else None
+        self._step_inputs = ports(manifest.inputs) or executor.inputs
+        self._step_outputs = ports(manifest.outputs)
+        self.inputs: tuple[Port, ...] = self._plan.inputs if self._plan else self._step_inputs
+        self.outputs = self._plan.outputs if self._plan else self._step_outputs
+        self.preprocessing, self.text = manifest.preprocessing, TextSettings(**manifest.text_settings or {})
         self.device = manifest.device
         self._is_open = any(port.shape is None or None in port.shape for port in self.inputs)
+        given = {port.name for port in (self._plan.given if self._plan else self.inputs)}
+        self._count_as_work = [port.name in given for port in self._step_inputs]
         self.threads = thread_count(threads)
         self._executor, self._manifest, self._pool = executor, manifest, pool
         self._choices: dict[int, ThreadChoice] = defaultdict(partial(ThreadChoice, self.threads))
@@ -55,13 +65,48 @@ class Model:
         if named or len(arrays) != len(self.inputs):
             arrays = inputs.in_order(self.inputs, arrays, named)
         checked = list(map(inputs.checked, self.inputs, arrays))
-        on_gpu = any(isinstance(array, GpuInput) for array in checked)
-        if on_gpu and self.device != "cuda":
-            raise RelayqError("This module is for the CPU, and an input is on the GPU. Pass NumPy arrays.")
-        results = _flat(self._in_turn(partial(self._run, checked, on_gpu)))
-        if self.device == "cuda" and any(isinstance(x, np.ndarray) and is_poisoned(x) for x in results):
-            raise inputs.bad_value_error(self.inputs, checked, self._manifest)
+        if self._plan and self._plan.changes_ports:
+            results = plain_call(
+                self, self._plan, {x.name: array for x, array in zip(self.inputs, checked, strict=True)}
+            )
+        else:
+            results = self._results(checked, any(isinstance(array, GpuInput) for array in checked))
         return results[0] if len(results) == 1 else tuple(results)
+
+    def stream(self, capacity: int | None = None) -> Stream:
+        """A run of calls with an empty state.
+
+        It holds at most `capacity` tokens, or what the model allows.
+        """
+        if self._plan is None:
+            raise RelayqError(
+                "This module has no state. Compile it with --state INPUT=OUTPUT, or from a model whose "
+                "past_key_values have an open length."
+            )
+        return Stream(self, self._plan, capacity)
+
+    def step(self, feeds: Mapping[str, Any]) -> dict[str, np.ndarray]:
+        """For streams: one call of the module's own function, by name."""
+        results = self._results([feeds[port.name] for port in self._step_inputs], on_gpu=False)
+        return {port.name: result for port, result in zip(self._step_outputs, results, strict=True)}
+
+    def new_state(self, shape: tuple[int, ...], dtype: str, start: np.ndarray | None = None) -> Any:
+        if start is None:
+            return self._in_turn(partial(self._executor.empty, shape, dtype))
+        whole = np.zeros(shape, dtype)
+        whole[: len(start)] = start
+        return self._in_turn(partial(self._executor.tensor, whole))
+
+    def read_state(self, state: Any) -> np.ndarray:
+        return self._in_turn(partial(self._executor.read, state))
+
+    def _results(self, arrays: Sequence[Any], on_gpu: bool) -> list[Any]:
+        if self.device != "cuda" and any(isinstance(array, GpuInput) for array in arrays):
+            raise RelayqError("This module is for the CPU, and an input is on the GPU. Pass NumPy arrays.")
+        results = _flat(self._in_turn(partial(self._run, arrays, on_gpu)))
+        if self.device == "cuda" and any(isinstance(x, np.ndarray) and is_poisoned(x) for x in results):
+            raise inputs.bad_value_error(self._step_inputs, arrays, self._manifest)
+        return results
 
     def __del__(self) -> None:
         if getattr(self, "device", None) == "cuda" and not sys.is_finalizing():
@@ -102,7 +147,7 @@ class Model:
     def _run(self, arrays: Sequence[Any], on_gpu: bool) -> Any:
         self._executor.set_inputs(arrays)
         # Calls of about one size, within a factor of two, share a choice of threads.
-        size, scale = math.frexp(sum(math.prod(x.shape) for x in arrays) or 1) if self._is_open else (1, 0)
+        size, scale = math.frexp(self._size_of(arrays) or 1) if self._is_open else (1, 0)
         choice = self._choices[scale]
         if choice.count != self.threads:
             self._pool.use(choice.count)
@@ -111,12 +156,20 @@ class Model:
             self._executor.run()
         except (RuntimeError, ValueError, TypeError) as error:
             if inputs.BAD_VALUE in str(error):
-                raise inputs.bad_value_error(self.inputs, arrays, self._manifest) from None
+                raise inputs.bad_value_error(self._step_inputs, arrays, self._manifest) from None
             if self._is_open or inputs.BAD_SIZE in str(error):
-                raise inputs.bad_size_error(self.inputs, arrays, self._manifest, _reason(error)) from None
+                raise inputs.bad_size_error(
+                    self._step_inputs, arrays, self._manifest, _reason(error)
+                ) from None
             raise
         choice.record(perf_counter() - start, size)
         return self._executor.outputs(on_gpu)
+
+    def _size_of(self, arrays: Sequence[Any]) -> int:
+        """The work of a stream's step goes by what it is given, and not by its state."""
+        return sum(
+            math.prod(x.shape) for x, counts in zip(arrays, self._count_as_work, strict=True) if counts
+        )
 
 
 def load(path: str | os.PathLike[str], threads: int | None = None) -> Model:

@@ -47,8 +47,11 @@ class VirtualMachine:
 
     def set_inputs(self, arrays: Sequence[Any]) -> None:
         for index, array in enumerate(arrays):
+            if isinstance(array, tvm_ffi.Tensor):
+                self.buffers[index], self._types[index] = array, None
+                continue
             if self._types[index] != (array.shape, array.dtype):
-                self.buffers[index] = self._empty(array)
+                self.buffers[index] = self.empty(array.shape, array.dtype.name)
                 self._types[index] = (array.shape, array.dtype)
             if isinstance(array, GpuInput):
                 array.copy_to(self.buffers[index].data_ptr())
@@ -63,7 +66,7 @@ class VirtualMachine:
         return _read(self._result, on_gpu)
 
     def tensor(self, array: np.ndarray) -> Any:
-        tensor = self._empty(array)
+        tensor = self.empty(array.shape, array.dtype.name)
         _copy_in(tensor, ctypes.c_void_p(array.ctypes.data), array.nbytes)
         return tensor
 
@@ -76,8 +79,11 @@ class VirtualMachine:
 
         return run
 
-    def _empty(self, like: np.ndarray | GpuInput) -> Any:
-        return _allocate(tvm_ffi.Shape(like.shape), tvm_ffi.dtype(like.dtype.name), self.device, None)
+    def empty(self, shape: Sequence[int], dtype: str) -> Any:
+        return _allocate(tvm_ffi.Shape(shape), tvm_ffi.dtype(dtype), self.device, None)
+
+    def read(self, tensor: Any) -> np.ndarray:
+        return _read(tensor, on_gpu=False)
 
 
 class CudaVirtualMachine(VirtualMachine):

@@ -5,7 +5,7 @@ This loads the same library file as the package does, so either may come first i
 """
 
 import ctypes
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -102,19 +102,22 @@ class Tensor(Object):
         self.dtype = header.dtype
 
     @classmethod
+    def empty(cls, shape: Sequence[int], dtype: np.dtype, device: DeviceId) -> "Tensor":
+        handle, extents = ctypes.c_void_p(), (ctypes.c_int64 * len(shape))(*shape)
+        kind, bits = _KINDS[dtype.kind], 1 if dtype.kind == "b" else dtype.itemsize * 8
+        _check(_library.TVMArrayAlloc(extents, len(shape), kind, bits, 1, *device, ctypes.byref(handle)))
+        return cls(handle.value)
+
+    @classmethod
     def holding(cls, array: np.ndarray | dlpack.GpuInput, device: DeviceId) -> "Tensor":
-        handle = ctypes.c_void_p()
-        kind, bits = _KINDS[array.dtype.kind], 1 if array.dtype == bool else array.dtype.itemsize * 8
-        shape = (ctypes.c_int64 * array.ndim)(*array.shape)
-        _check(_library.TVMArrayAlloc(shape, array.ndim, kind, bits, 1, *device, ctypes.byref(handle)))
-        tensor = cls(handle.value)
+        tensor = cls.empty(array.shape, array.dtype, device)
         tensor.write(array)
         return tensor
 
     def write(self, array: np.ndarray | dlpack.GpuInput) -> None:
         if isinstance(array, dlpack.GpuInput):
             array.copy_to(self._header.data)
-        else:
+        elif array.size:
             _check(_library.TVMArrayCopyFromBytes(self.handle, array.ctypes.data, array.nbytes))
 
     def read(self) -> np.ndarray:

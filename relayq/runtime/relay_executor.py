@@ -25,6 +25,12 @@ class _RelayExecutor:
     def tensor(self, array: np.ndarray) -> capi.Tensor:
         return capi.Tensor.holding(array, self.device)
 
+    def empty(self, shape: Sequence[int], dtype: str) -> capi.Tensor:
+        return capi.Tensor.empty(shape, np.dtype(dtype), self.device)
+
+    def read(self, tensor: capi.Tensor) -> np.ndarray:
+        return tensor.read()
+
     def kernel(self, symbol: str, tensors: Sequence[capi.Tensor]) -> Callable[[], None]:
         launch = self.kernels[self.symbol_prefix + symbol].bind(*tensors)
 
@@ -101,17 +107,22 @@ class VirtualMachine(_RelayExecutor):
         self.module = self.kernels["vm_load_executable"]()
         self.module["init"](*self.device, self._allocator, DEVICE_TYPES["cpu"], 0, self._allocator)
         self._invoke, self._set_input = self.module["invoke"].bind("main"), self.module["set_input"]
-        self._buffers: list[capi.Tensor] = []
-        self._types: list[Any] | None = None
+        self._passed: list[Any] = []
+        self._buffers: list[Any] = [None] * len(self.inputs)
         self._result = None
 
     def set_inputs(self, arrays: Sequence[Any]) -> None:
-        if self._types == (types := [(array.shape, array.dtype) for array in arrays]):
-            for buffer, array in zip(self._buffers, arrays, strict=True):
-                buffer.write(array)
-        else:
-            self._buffers, self._types = [capi.Tensor.holding(array, self.device) for array in arrays], types
-            self._set_input("main", *self._buffers)
+        passed = [x if isinstance(x, capi.Tensor) else self._in_buffer(i, x) for i, x in enumerate(arrays)]
+        if passed != self._passed:
+            self._set_input("main", *passed)
+            self._passed = passed
+
+    def _in_buffer(self, index: int, array: Any) -> capi.Tensor:
+        buffer = self._buffers[index]
+        if buffer is None or (buffer.shape, buffer.dtype) != (array.shape, array.dtype):
+            buffer = self._buffers[index] = capi.Tensor.empty(array.shape, array.dtype, self.device)
+        buffer.write(array)
+        return buffer
 
     def run(self) -> None:
         self._result = None  # Its memory is free for this run.

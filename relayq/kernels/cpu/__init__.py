@@ -2,6 +2,7 @@
 
 from relayq.graph.node import Graph
 from relayq.kernels.arange import Arange
+from relayq.kernels.cpu.attention import Attend
 from relayq.kernels.cpu.borders import add_borders
 from relayq.kernels.cpu.chains import chain_kernels, turns_as_tiles
 from relayq.kernels.cpu.channelwise import Channelwise
@@ -19,6 +20,7 @@ from relayq.kernels.scatter import Scatter
 
 __all__ = [
     "ARANGE",
+    "ATTENTION",
     "CANDIDATES",
     "ROUTINES",
     "SCATTER",
@@ -30,6 +32,7 @@ __all__ = [
 ]
 
 ARANGE = Arange("cpu.arange", 4096, TaskTiles)
+ATTENTION = Attend("cpu.attention", 1, TaskTiles)
 ROUTINES = Routines("cpu.routine", 4096, TaskTiles, next_ticket)
 SCATTER = Scatter("cpu.scatter", 256, TaskTiles)
 

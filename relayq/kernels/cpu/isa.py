@@ -1,6 +1,7 @@
 """What each instruction set contributes: its vector width, its dot-product step, and shortcuts for rounding.
 
-Every dot product is exact. `vpmaddubsw`, the usual 8-bit multiply without VNNI, saturates, so it is not used.
+Every dot product is exact. `vpmaddubsw`, the usual 8-bit multiply without VNNI, can saturate, so it is used
+only where one side has 7 bits.
 """
 
 from __future__ import annotations
@@ -56,6 +57,10 @@ class Isa(Arithmetic):
 
     def products(self, x: Expr, w: Expr) -> Expr:
         return x * w
+
+    def dot_small(self, sums: Expr, small: Expr, signed: Expr) -> Expr:
+        """`dot` on lanes that are not unpacked, where each of the `small` bytes is from 0 to 127."""
+        return self.dot(sums, self.unpack(small, self.data_type), self.unpack(signed, "int8"))
 
     def dot_halves(self, sums: Expr, x: Expr, w: Expr) -> Expr:
         """Add the two 16-bit products in each lane to it, modulo 2^32."""
@@ -147,6 +152,13 @@ class Avx2(Sse2):
     name, lanes, fused, smallest_masked = "avx2", 8, True, 4
     features: ClassVar[tuple[str, ...]] = ("avx2", "fma")
     multiply, packs = "avx2.pmadd.wd", "avx2.{}"
+    multiply_bytes: ClassVar = "avx2.pmadd.ub.sw"
+
+    def dot_small(self, sums: Expr, small: Expr, signed: Expr) -> Expr:
+        pairs = self._call(
+            "int16", self.multiply_bytes, reinterpret(small, "uint8"), reinterpret(signed, "int8")
+        )
+        return sums + self.products(pairs, constant(1, "int16", 2 * self.lanes))
 
     def round(self, x: Expr) -> Expr:
         return self._call("int32", "avx.cvt.ps2dq.256", x)
@@ -156,6 +168,7 @@ class Avx512(Avx2):
     name, lanes, registers, smallest_masked = "avx512", 16, 32, 1
     features: ClassVar[tuple[str, ...]] = ("avx512f", "avx512bw", "avx512dq", "avx512vl")
     multiply, packs = "avx512.pmaddw.d.512", "avx512.{}.512"
+    multiply_bytes = "avx512.pmaddubs.w.512"
 
     def _masked(self, dtype: str, name: str, *args: Expr) -> Expr:
         """On all lanes, in the current rounding mode."""
@@ -175,6 +188,7 @@ class Avx512(Avx2):
 
 class _Vnni(Sse2):
     parts = 1
+    dot_small = Isa.dot_small
 
     def unpack(self, words: Expr, dtype: str) -> list[Expr]:
         return [self.k.let(reinterpret(words, dtype))]

@@ -3,12 +3,15 @@
 Widening each code to a float would take longer than fetching it from memory. So the data is first written as
 int16 times one float step for each *run* of up to 128 values, which keeps 15 bits of the run's largest. A
 shift and a mask then turn a word of codes into int16 pairs, and the sums over a run are exact.
+
+Where the packing allows 8-bit data, the same goes for bytes, at twice the rate.
 """
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+import operator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import partial, reduce
 
 from relayq.errors import RelayqError
 from relayq.graph.layer import Layer
@@ -25,7 +28,6 @@ from relayq.kernels.builder import (
     convert,
     index,
     is_fixed,
-    lanes_of,
     minimum,
     reinterpret,
     shuffle,
@@ -35,7 +37,7 @@ from relayq.kernels.builder import (
 from relayq.kernels.cpu.driver import TaskTiles, blocked_tiles
 from relayq.kernels.cpu.finisher import Block, Finisher
 from relayq.kernels.cpu.isa import Cpu, Isa
-from relayq.kernels.cpu.sums import MAX_PIXELS, Sums
+from relayq.kernels.cpu.sums import MAX_PIXELS, Sums, across
 from relayq.kernels.cpu.tiles import Blocks, Tiling, merged_pixels, on_pixels, sizes
 from relayq.kernels.indexing import table_row
 from relayq.kernels.kernel import Generator, Knobs, Space, Tiles
@@ -44,7 +46,6 @@ from relayq.kernels.tir import Expr, T
 
 # The sum of this many products of 8-bit codes and int16 fits in int32.
 LONGEST_RUN = 128
-INT16_MAX = 2**15 - 1
 # Independent sums that keep two multipliers with a latency of four busy.
 CHAINS = 8
 CACHED_BYTES = 256 << 10
@@ -92,22 +93,27 @@ class Product:
 
 
 class RoundedData:
-    """The data as pairs of int16, with the step of each run and its sum negated."""
+    """The data as words of integers, with the step of each run and its sum negated.
+
+    A word holds the values that meet the codes which one shift and mask give.
+    """
 
     def __init__(self, product: Product, k: Builder) -> None:
         self.product, self.k, rows = product, k, math.prod(product.pixels)
         # The gap keeps rows of a power of two in length from sharing cache sets.
-        self.pitch = ceil_div(product.packing.padded_depth, 32) * 16 + 16
-        self.pairs = k.scratch(rows * self.pitch, "int32", "pairs")
+        self.bits = product.packing.data_bits
+        self.per_word, self.largest = 32 // self.bits, 2 ** (self.bits - 1) - 1
+        self.pitch = ceil_div(product.packing.padded_depth, 16 * self.per_word) * 16 + 16
+        self.words = k.scratch(rows * self.pitch, "int32", "words")
         self.steps = k.scratch(rows * product.runs, "float32", "steps")
         self.negated_sums = k.scratch(rows * product.runs, "int32", "negated_sums")
 
-    def pair(self, row: Expr, number: Expr, below: Expr) -> Expr:
-        return self.pairs.load((row + below) * self.pitch + number)
+    def word(self, row: Expr, number: Expr, below: Expr) -> Expr:
+        return self.words.load((row + below) * self.pitch + number)
 
     def filling(self, data: Memory, lanes: int) -> TaskTiles:
         k, product, rows = self.k, self.product, math.prod(self.product.pixels)
-        lanes = math.gcd(lanes, product.run, product.packing.padded_depth)
+        lanes = math.gcd(max(lanes, DEPTH_UNIT), product.run, product.packing.padded_depth)
 
         def fill(row: Expr) -> None:
             first = k.let(product.data.at([*unravel(row, product.pixels), 0]), "first")
@@ -115,6 +121,15 @@ class RoundedData:
                 self._round(data, first, row, run, lanes)
 
         return TaskTiles(fill, rows, work=8 * typical(rows) * product.packing.depth / lanes)
+
+    def _order(self, lanes: int) -> list[int]:
+        packing = self.product.packing
+
+        def place(position: int) -> tuple[int, int, int]:
+            field, shift = divmod(packing.shift(position), self.bits)
+            return position // packing.per_word, shift, field
+
+        return sorted(range(lanes), key=place)
 
     def _round(self, data: Memory, first: Expr, row: Expr, run: Expr, lanes: int) -> None:
         k, product, stride = self.k, self.product, self.product.data.strides[-1]
@@ -128,26 +143,19 @@ class RoundedData:
         for i in k.serial(product.length(run, lanes)):
             size = reinterpret(load(i), "int32") & constant(2**31 - 1, "int32", lanes)
             k.store(largest, 0, T.max(largest.load(0), size))
-        size = k.let(reinterpret(_across(k, largest.load(0), T.Max), "float32"))
-        gain = k.let(splat(constant(INT16_MAX) / size, lanes))
+        size = k.let(reinterpret(across(k, largest.load(0), T.Max), "float32"))
+        gain = k.let(splat(constant(self.largest) / size, lanes))
 
         rounder = constant(ROUNDER, lanes=lanes)
         k.store(total, 0, constant(0, "int32", lanes))
         for i in k.serial(product.length(run, lanes)):
             whole = k.let(reinterpret(load(i) * gain + rounder, "int32") - reinterpret(rounder, "int32"))
-            address = row * self.pitch + run * (product.run // 2) + i * (lanes // 2)
-            k.store(self.pairs, address, reinterpret(convert(whole, "int16"), "int32"))
+            address = row * self.pitch + run * (product.run // self.per_word) + i * (lanes // self.per_word)
+            narrow = shuffle([k.let(convert(whole, f"int{self.bits}"))], self._order(lanes))
+            k.store(self.words, address, reinterpret(narrow, "int32"))
             k.store(total, 0, total.load(0) - whole)
-        k.store(self.steps, row * product.runs + run, size * constant(1 / INT16_MAX))
-        k.store(self.negated_sums, row * product.runs + run, _across(k, total.load(0), T.Add))
-
-
-def _across(k: Builder, vector: Expr, combine: Callable[[Expr, Expr], Expr]) -> Expr:
-    """Combine the lanes of a vector into one."""
-    while (lanes := lanes_of(vector)) > 1:
-        halves = range(lanes // 2), range(lanes // 2, lanes)
-        vector = k.let(combine(*(shuffle([vector], half) for half in halves)))
-    return vector
+        k.store(self.steps, row * product.runs + run, size * constant(1 / self.largest))
+        k.store(self.negated_sums, row * product.runs + run, across(k, total.load(0), T.Add))
 
 
 class _PackedTile:
@@ -177,7 +185,7 @@ class _PackedTile:
         for slot in k.unrolled(self.columns * self.count):
             k.store(totals, slot * lanes, constant(0, lanes=lanes))
         # A small tile splits each sum, so that its multiplies do not wait for one another.
-        chains = max(1, min(packing.per_word // 2, CHAINS // (self.columns * self.count)))
+        chains = max(1, min(packing.per_word // self.data.per_word, CHAINS // (self.columns * self.count)))
         for run in k.serial(product.runs, "run"):
             sums = [
                 Sums(self.isa, self.columns, [constant(0, "int32", lanes)] * self.count)
@@ -216,18 +224,20 @@ class _PackedTile:
         )
 
     def _multiply(self, sums: list[Sums], word: Expr, ahead: Expr | None) -> None:
-        k, isa, packing, pairs = self.k, self.isa, self.packing, self.packing.per_word // 2
+        k, isa, packing, parts = self.k, self.isa, self.packing, self.packing.per_word // self.data.per_word
         loaded = []
         for j in range(self.count):
             line, lane = self._place(j, word, packing.words)
             loaded.append(k.let(reinterpret(self.words.load(line * PANEL + lane, isa.lanes), "uint16")))
             if ahead is not None and not lane:
                 k.call(tir.prefetch(self.words.address((line + ahead) * PANEL), locality=3))
-        mask = constant(packing.mask, "uint16", 2 * isa.lanes)
-        for pair in range(pairs):
-            shift = constant(packing.shift(2 * pair), "uint16", 2 * isa.lanes)
+        in_bytes = self.data.bits == 8
+        mask = constant(packing.mask * (0x101 if in_bytes else 1), "uint16", 2 * isa.lanes)
+        for part in range(parts):
+            shift = constant(part * packing.bits, "uint16", 2 * isa.lanes)
             codes = [reinterpret(words >> shift & mask, "int16") for words in loaded]
-            sums[pair % len(sums)].add(codes, partial(self.data.pair, self.row, word * pairs + pair))
+            chain, data = sums[part % len(sums)], partial(self.data.word, self.row, word * parts + part)
+            (chain.add_small if in_bytes else chain.add)(codes, data)
 
     def _accumulate(self, totals: Memory, sums: list[Sums], run: Expr) -> None:
         k, lanes, packing = self.k, self.isa.lanes, self.packing
@@ -240,11 +250,16 @@ class _PackedTile:
                 zero = k.let(fields(packing, zeros.load(line * width, width), range(lane, lane + lanes)))
             for column in k.unrolled(self.columns):
                 at, slot = (self.row + column) * self.product.runs + run, (column * self.count + j) * lanes
-                exact = sum(
-                    (part.at(column)[j] for part in sums), zero * self.data.negated_sums.load(at, lanes, 0)
-                )
+                exact = reduce(operator.add, (part.at(column)[j] for part in sums))
+                exact = self._centred(exact, zero, self.data.negated_sums.load(at, lanes, 0))
                 step, total = self.data.steps.load(at, lanes, 0), totals.load(slot, lanes)
                 k.store(totals, slot, self.isa.accumulate(total, convert(exact, "float32") * scale, step))
+
+    def _centred(self, sums: Expr, zero: Expr, negated_sum: Expr) -> Expr:
+        """The sum of a run of bytes fits in 16 bits, where one instruction multiplies and adds."""
+        if self.data.bits > 8:
+            return sums + zero * negated_sum
+        return self.isa.dot_halves(sums, reinterpret(zero, "int16"), reinterpret(negated_sum, "int16"))
 
 
 def _fits(columns: int, panels: int, isa: type[Isa]) -> bool:

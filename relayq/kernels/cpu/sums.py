@@ -7,7 +7,16 @@ import numpy as np
 from relayq.graph import build as b
 from relayq.graph.layer import Layer
 from relayq.graph.node import Node
-from relayq.kernels.builder import Memory, constant, element_of, reinterpret, splat
+from relayq.kernels.builder import (
+    Builder,
+    Memory,
+    constant,
+    element_of,
+    lanes_of,
+    reinterpret,
+    shuffle,
+    splat,
+)
 from relayq.kernels.cpu.isa import Isa
 from relayq.kernels.tir import Expr
 
@@ -64,6 +73,14 @@ def step_cycles(pixels: int, vectors: int, parts: int, streamed: bool) -> float:
     return max(pixels * vectors * parts / 2, loads, 4) + 0.05 * loads + 0.2
 
 
+def across(k: Builder, vector: Expr, combine: Callable[[Expr, Expr], Expr]) -> Expr:
+    """Combine the lanes of a vector into one."""
+    while (lanes := lanes_of(vector)) > 1:
+        halves = range(lanes // 2), range(lanes // 2, lanes)
+        vector = k.let(combine(*(shuffle([vector], half) for half in halves)))
+    return vector
+
+
 class Sums:
     def __init__(self, isa: Isa, pixels: int, starts: Sequence[Expr], flip: Flip | None = None) -> None:
         """`starts` has the value that the sums begin with, for each vector."""
@@ -82,6 +99,14 @@ class Sums:
             x = self._spread(word(pixel), dtype)
             for vector, w in zip(self.vectors, loaded, strict=True):
                 k.store(vector, pixel, multiply[dtype](vector.load(pixel), x, w))
+
+    def add_small(self, codes: Sequence[Expr], word: Callable[[Expr], Expr]) -> None:
+        """Like `add`, for weights from 0 to 127 and words of int8 data."""
+        isa, k, loaded = self.isa, self.k, list(map(self.k.let, codes))
+        for pixel in k.unrolled(self.pixels):
+            x = k.let(splat(word(pixel), isa.lanes))
+            for vector, w in zip(self.vectors, loaded, strict=True):
+                k.store(vector, pixel, isa.dot_small(vector.load(pixel), w, x))
 
     def _spread(self, word: Expr, dtype: str) -> Expr:
         """A pixel's data in every lane, in the form that is multiplied by weights of `dtype`."""

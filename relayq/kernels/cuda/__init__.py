@@ -4,6 +4,7 @@ from relayq.graph.layer import Layer
 from relayq.graph.node import Graph
 from relayq.graph.sizes import typical
 from relayq.kernels.arange import Arange
+from relayq.kernels.cuda.attention import Attend
 from relayq.kernels.cuda.conv import ImplicitGemm
 from relayq.kernels.cuda.direct import Concat, Gather, Map, thread_tiles
 from relayq.kernels.cuda.driver import next_ticket
@@ -18,9 +19,10 @@ from relayq.kernels.planner import assign_generators
 from relayq.kernels.routines import Routines
 from relayq.kernels.scatter import Scatter
 
-__all__ = ["ARANGE", "ROUTINES", "SCATTER", "arrange", "finish", "machine_for"]
+__all__ = ["ARANGE", "ATTENTION", "ROUTINES", "SCATTER", "arrange", "finish", "machine_for"]
 
 ARANGE = Arange("cuda.arange", 1, thread_tiles)
+ATTENTION = Attend("cuda.attention", 1, thread_tiles)
 ROUTINES = Routines("cuda.routine", 1, thread_tiles, next_ticket)
 SCATTER = Scatter("cuda.scatter", 1, thread_tiles)
 

@@ -13,7 +13,7 @@ from relayq.kernels.kernel import FLAG, Generator, Kernel, Knobs, Tiles
 from relayq.passes.fuse import copy_of
 
 _POISONED_TYPES = ("float32", "float16", "int32", "int64")
-_WITHOUT_EPILOGUE = ("cuda.routine", "cuda.scatter")
+_WITHOUT_EPILOGUE = ("cuda.attention", "cuda.routine", "cuda.scatter")
 
 
 class ClearFlag(Generator):

@@ -21,8 +21,7 @@ from relayq.graph.sizes import at, typical, usual_calls
 from relayq.kernels.jit import Opaque, compile_graph
 from relayq.numerics import InputMoments
 from relayq.passes.matrices import Matrix, patches
-from relayq.quantizer.runner import Sample, samples_of
-from relayq.quantizer.workers import in_parallel
+from relayq.quantizer.runner import Sample, run_at_their_sizes
 
 # No more batches are read than fill this many bytes with the largest input of any layer.
 SPILL_BYTES = 1 << 30
@@ -60,14 +59,16 @@ def random_tokens(graph: Graph, tokens: Mapping[Node, int]) -> Iterator[dict[str
 class Recording:
     """The dataset, read once into `folder`. `samples` counts what it held."""
 
-    def __init__(self, dataset: Any, graph: Graph, folder: Path) -> None:
+    def __init__(self, stream: Iterable[Sample], graph: Graph, folder: Path) -> None:
         self.folder, self.samples = folder, 0
         self.batches: list[Sample] = []
         """Without their arrays."""
         self.paths = {node: folder / f"input{i}" for i, node in enumerate(graph.inputs)}
-        largest = max((typical(node.inputs[0].size) for node in graph.nodes if node.op == "conv"), default=1)
-        stream = samples_of(dataset, graph)
-        for batch in itertools.islice(stream, max(SPILL_BYTES // (4 * largest), 8)):
+        sizes, spilled = {node.inputs[0].size for node in graph.nodes if node.op == "conv"}, 0
+        for batch in stream:
+            spilled += 4 * max((typical(at(size, batch.sizes)) for size in sizes), default=1)
+            if spilled > SPILL_BYTES and len(self.batches) >= 8:
+                break
             _append(self.paths.values(), batch.arrays)
             self.batches.append(replace(batch, arrays=()))
             self.samples += batch.count
@@ -106,7 +107,7 @@ class LayerInputs:
         moments = InputMoments(matrix.sets, matrix.depth, COVARIANCE_BLOCK)
         sources = [_values(self.stored[node]) for node in read]
         calls = (replace(batch, arrays=tuple(map(next, sources))) for batch in self.recording.batches)
-        results = in_parallel(lambda call: run(*call.arrays, known=call.sizes), calls)
+        results = run_at_their_sizes(calls, run)
         for batch, (seen, *values) in zip(self.recording.batches, results, strict=True):
             _append([self.stored[node] for node in kept], values)
             seen = batch.unpadded(seen, rows).reshape(matrix.sets, -1, matrix.depth)

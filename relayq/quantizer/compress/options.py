@@ -22,6 +22,7 @@ class Options:
     embeddings: str | None = None
     awq: bool = True
     error_feedback: bool = True
+    max_divergence: float | None = None
 
     def __post_init__(self) -> None:
         check_choice("dtype", self.dtype, tuple(BITS))
@@ -37,6 +38,11 @@ class Options:
             raise RelayqError(f"ratio is the share of weights in int4, from 0 to 1, not {self.ratio!r}.")
         if self.ratio < 1 and self.dtype != "int4":
             raise RelayqError("ratio mixes int8 layers in among int4 ones. Use it with int4.")
+        budget = self.max_divergence
+        if budget is not None and (
+            isinstance(budget, bool) or not isinstance(budget, Real) or not float(budget) > 0
+        ):
+            raise RelayqError(f"max_divergence must be a positive number, such as 0.1, not {budget!r}.")
         for name in ("symmetric", "awq", "error_feedback"):
             check_flag(name, getattr(self, name))
 

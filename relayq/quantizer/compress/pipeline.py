@@ -11,21 +11,24 @@ from pathlib import Path
 from typing import Any
 
 from relayq.config import QConfig
+from relayq.errors import RelayqError
 from relayq.graph.node import Graph, Node
+from relayq.graph.sizes import bounds
+from relayq.graph.state import logits_of
 from relayq.graph.usual_sizes import with_seen_sizes
 from relayq.graph.verify import Form, gives
 from relayq.kernels.jit import Opaque
-from relayq.numerics import ErrorMeter, InputMoments
 from relayq.passes.annotate import prepare
-from relayq.passes.matrices import Compressed, Matrix
+from relayq.passes.matrices import Matrix
 from relayq.passes.simplify import simplify
-from relayq.quantizer.compress.layer_inputs import LayerInputs, Recording, random_tokens, token_inputs
+from relayq.quantizer.compress.attempt import Attempt, as_asked, asked_types
+from relayq.quantizer.compress.decoders import compress_decoder
+from relayq.quantizer.compress.layer_inputs import Recording, random_tokens, token_inputs
 from relayq.quantizer.compress.masks import compress_masks
 from relayq.quantizer.compress.options import BITS, Options
 from relayq.quantizer.compress.positions import compress_positions
-from relayq.quantizer.compress.rounding import Rounder
 from relayq.quantizer.findings import Findings, LayerFindings
-from relayq.quantizer.workers import progress
+from relayq.quantizer.runner import samples_of
 
 logger = logging.getLogger("relayq")
 
@@ -40,31 +43,44 @@ def compress(
     if not matrices:
         logger.warning("Nothing was compressed, and the model stays in float: relayq.layers says why.")
         return graph
-    tables = {matrix for node, matrix in matrices.items() if node.op == "gather" and options.embeddings}
-    dtypes = {
-        matrix: str(options.embeddings if matrix in tables else options.dtype) for matrix in matrices.values()
-    }
-    source, fitted = dataset, set(dtypes)
-    if dataset is None:
-        source, fitted = _without_data(graph, matrices, dtypes, options)
-    with tempfile.TemporaryDirectory(prefix="relayq-") as folder:
-        recording = None if source is None else Recording(source, graph, Path(folder))
-        result = _Attempt(graph, matrices, dtypes, options)
-        result.round_all(recording, fitted, opaque)
-        errors = {matrix: error for matrix, error in result.errors.items() if matrix not in tables}
-        if raised := _most_sensitive(errors, options.ratio):
-            result = _Attempt(graph, matrices, dtypes | dict.fromkeys(raised, "int8"), options)
-            result.round_all(recording, fitted, opaque)
+    if _is_guardable(graph, options, config, dataset):
+        attempt, graph, findings = compress_decoder(graph, matrices, options, config, dataset, opaque)
+    else:
+        if options.max_divergence is not None:
+            raise RelayqError(
+                "max_divergence is for a decoder: a model with `logits`, and past_key_values of open length."
+            )
+        attempt, graph, findings = _compress_any(graph, matrices, options, dataset, opaque)
     layers = tuple(
-        LayerFindings(node.info.order, result.errors[matrix].sqnr_db)
+        LayerFindings(node.info.order, attempt.errors[matrix].sqnr_db)
         for node, matrix in matrices.items()
         if node.info and node.info.order is not None
     )
-    findings = Findings("weights", recording.samples if recording and source is dataset else 0, layers=layers)
-    graph = compress_masks(compress_positions(simplify(graph.rewrite(result.replace))))
-    if recording and source is dataset:
-        graph = with_seen_sizes(graph, [batch.given for batch in recording.batches])
-    return replace(graph, attrs={**graph.attrs, "findings": findings})
+    graph = compress_masks(compress_positions(simplify(graph)))
+    return replace(graph, attrs={**graph.attrs, "findings": replace(findings, layers=layers)})
+
+
+def _is_guardable(graph: Graph, options: Options, config: QConfig, dataset: Any) -> bool:
+    """Whether it is a decoder that can read a whole text, and there is cause to run it."""
+    logits = logits_of(graph)
+    has_cause = config.guard or options.max_divergence or dataset is not None
+    return bool(logits and bounds(logits.shape[1])[0] == 1 < bounds(logits.shape[1])[1] and has_cause)
+
+
+def _compress_any(
+    graph: Graph, matrices: Mapping[Node, Matrix], options: Options, dataset: Any, opaque: Opaque | None
+) -> tuple[Attempt, Graph, Findings]:
+    source, fitted = dataset, set(matrices.values())
+    if dataset is None:
+        source, fitted = _without_data(graph, matrices, options)
+    with tempfile.TemporaryDirectory(prefix="relayq-") as folder:
+        recording = None if source is None else Recording(samples_of(source, graph), graph, Path(folder))
+        attempt = as_asked(graph, matrices, options, recording, fitted, opaque)
+    result = graph.rewrite(attempt.replace)
+    if recording is None or dataset is None:
+        return attempt, result, Findings("weights")
+    seen = with_seen_sizes(result, [batch.given for batch in recording.batches])
+    return attempt, seen, Findings("weights", recording.samples)
 
 
 def _find_matrices(
@@ -104,15 +120,14 @@ def _obstacle(node: Node, matrix: Matrix | None, options: Options) -> str:
     return ""
 
 
-def _without_data(
-    graph: Graph, matrices: Mapping[Node, Matrix], dtypes: Mapping[Matrix, str], options: Options
-) -> tuple[Any, set[Matrix]]:
+def _without_data(graph: Graph, matrices: Mapping[Node, Matrix], options: Options) -> tuple[Any, set[Matrix]]:
     """Made-up data, or None, and the int4 matrices to fit to it.
 
     A model of tokens has a few huge channels whatever the text, and plain rounding of the weights that meet
     them can ruin it. Random tokens find those channels. Float inputs cannot be made up, so if there are any,
     only the most fragile layer is fitted: one that is tied to the embedding.
     """
+    dtypes = asked_types(matrices, options)
     lookups = {node: matrix for node, matrix in matrices.items() if node.op == "gather"}
     fitted = {matrix for node, matrix in matrices.items() if node.op == "conv" and dtypes[matrix] == "int4"}
     tokens = token_inputs(lookups)
@@ -121,70 +136,3 @@ def _without_data(
     if any("float" in node.dtype for node in graph.inputs):
         fitted.intersection_update(lookups.values())
     return random_tokens(graph, tokens) if fitted else None, fitted
-
-
-def _most_sensitive(errors: Mapping[Matrix, ErrorMeter], ratio: float) -> list[Matrix]:
-    """Those with the most error for their size, until at most `ratio` of the weights are left."""
-    left = total = sum(matrix.values.size for matrix in errors)
-    raised = []
-    for matrix in sorted(errors, key=lambda matrix: -(errors[matrix].relative ** 2) / matrix.values.size):
-        if left > ratio * total:
-            raised.append(matrix)
-            left -= matrix.values.size
-    return raised
-
-
-class _Attempt:
-    """The network with one choice of types."""
-
-    def __init__(
-        self, graph: Graph, matrices: Mapping[Node, Matrix], dtypes: Mapping[Matrix, str], options: Options
-    ) -> None:
-        self.graph, self.matrices, self.dtypes, self.options = graph, matrices, dtypes, options
-        self.compressed: dict[Matrix, Compressed] = {}
-        self.errors: dict[Matrix, ErrorMeter] = {}
-
-    def round_all(self, recording: Recording | None, fitted: set[Matrix], opaque: Opaque | None) -> None:
-        """Each of `fitted` is fitted to the input of the first layer that multiplies by it.
-
-        A table that is tied to a later layer is rounded twice: first plainly, and then for that layer.
-        """
-        layer_inputs, waiting = (
-            recording and LayerInputs(self.graph, recording, self.replace, opaque),
-            set(fitted),
-        )
-        for node, matrix in progress(self.matrices.items(), "Compressing weights"):
-            if layer_inputs and node.op == "conv" and matrix in waiting:
-                together = [each for each in self._sharing_input(node) if each in waiting]
-                self._round(together, layer_inputs.moments(node, matrix))
-                waiting.difference_update(together)
-            elif matrix not in self.compressed:
-                self._round([matrix], None)
-
-    def replace(self, old: Node, node: Node) -> Node:
-        if old not in self.matrices:
-            return node
-        assert node.info
-        matrix = self.matrices[old]
-        dtype, reason = self.dtypes[matrix], ""
-        if dtype != self.options.dtype:
-            is_table = any(each.op == "gather" and m is matrix for each, m in self.matrices.items())
-            reason = (
-                "embeddings" if is_table and self.options.embeddings else "ratio: among the most sensitive"
-            )
-        return self.compressed[matrix].apply(node, replace(node.info, precision=dtype, reason=reason))
-
-    def _sharing_input(self, conv: Node) -> list[Matrix]:
-        """The matrices that multiply the same rows, as those of queries, keys and values do."""
-
-        def rows(node: Node) -> tuple[Any, ...]:
-            return node.inputs[::2], node.attrs["window"], node.attrs["groups"], self.matrices[node].sets
-
-        readers = [node for node in self.graph.users[conv.inputs[0]] if node in self.matrices]
-        return [self.matrices[node] for node in readers if rows(node) == rows(conv)]
-
-    def _round(self, matrices: list[Matrix], moments: InputMoments | None) -> None:
-        schemes = {matrix: self.options.scheme(self.dtypes[matrix], matrix.depth) for matrix in matrices}
-        rounder = Rounder(schemes, moments, self.options)
-        for matrix in schemes:
-            self.compressed[matrix], self.errors[matrix] = rounder.round(matrix)
