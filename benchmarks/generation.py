@@ -47,7 +47,9 @@ class OpenVino:
             last = opset13.slice(output_layer.input_value(0), *(np.array([n]) for n in (-1, 2**31, 1, 1)))
             output_layer.input(0).replace_source_output(last.output(0))
             model.validate_nodes_and_infer_types()
-        self.request = core.compile_model(model, "CPU", {"INFERENCE_NUM_THREADS": threads}).create_infer_request()
+        self.request = core.compile_model(
+            model, "CPU", {"INFERENCE_NUM_THREADS": threads}
+        ).create_infer_request()
         self.length = 0
 
     def reset(self) -> None:
@@ -81,7 +83,9 @@ def _llama_rates(args: argparse.Namespace, threads: int) -> list[float]:
 
     def rate(prompt: int, steps: int, past: int) -> float:
         options = f"-t {threads} -p {prompt} -n {steps} -d {past} -fa 0,1 -r 1 -o json".split()
-        printed = subprocess.run([args.llama_bin / "llama-bench", "-m", args.gguf, *options], capture_output=True, check=True)
+        printed = subprocess.run(
+            [args.llama_bin / "llama-bench", "-m", args.gguf, *options], capture_output=True, check=True
+        )
         return max(each["avg_ts"] for each in json.loads(printed.stdout))
 
     return [rate(PROMPT, 0, 0), *(rate(0, STEPS, past) for past in CONTEXTS)]
@@ -89,10 +93,20 @@ def _llama_rates(args: argparse.Namespace, threads: int) -> list[float]:
 
 def _llama_divergence(args: argparse.Namespace, chunks: int) -> float:
     with tempfile.TemporaryDirectory() as folder:
-        common = [args.llama_bin / "llama-perplexity", "-f", args.text, "-c", str(PROMPT), "--chunks", str(chunks)]
+        common = [
+            args.llama_bin / "llama-perplexity",
+            "-f",
+            args.text,
+            "-c",
+            str(PROMPT),
+            "--chunks",
+            str(chunks),
+        ]
         common += ["--kl-divergence-base", Path(folder, "logits")]
         subprocess.run([*common, "-m", args.float_gguf], capture_output=True, check=True)
-        run = subprocess.run([*common, "-m", args.gguf, "--kl-divergence"], capture_output=True, text=True, check=True)
+        run = subprocess.run(
+            [*common, "-m", args.gguf, "--kl-divergence"], capture_output=True, text=True, check=True
+        )
     found = re.search(r"Mean\s+KLD:\s+([\d.]+)", run.stdout + run.stderr)
     assert found, run.stdout
     return float(found[1])
@@ -103,7 +117,11 @@ def _float_logarithms(model: Path, chunks: np.ndarray) -> list[np.ndarray]:
 
     session, found = onnxruntime.InferenceSession(model), []
     for chunk in chunks[:, None]:
-        feeds = {"input_ids": chunk, "attention_mask": np.ones_like(chunk), "position_ids": np.arange(PROMPT)[None]}
+        feeds = {
+            "input_ids": chunk,
+            "attention_mask": np.ones_like(chunk),
+            "position_ids": np.arange(PROMPT)[None],
+        }
         for port in session.get_inputs():
             if port.name not in feeds:
                 feeds[port.name] = np.zeros((1, port.shape[1], 0, port.shape[3]), "float32")
@@ -120,7 +138,9 @@ def _divergence(engine: Engine, chunks: np.ndarray, exact: list[np.ndarray]) -> 
     means = []
     for chunk, expected in zip(chunks[:, None], exact, strict=True):
         engine.reset()
-        means.append(np.sum(np.exp(expected) * (expected - _scored(engine(chunk, all_positions=True))), -1).mean())
+        means.append(
+            np.sum(np.exp(expected) * (expected - _scored(engine(chunk, all_positions=True))), -1).mean()
+        )
     return float(np.mean(means))
 
 
@@ -141,16 +161,21 @@ def _print_quality(args: argparse.Namespace, tokens: np.ndarray) -> None:
 def _print_speed(args: argparse.Namespace, tokens: np.ndarray, threads: int) -> None:
     engines: dict[str, Engine] = {x.name: relayq.load(x, threads).stream() for x in args.modules}
     engines |= {"OpenVINO": OpenVino(args.openvino, threads)} if args.openvino else {}
-    timers: dict[str, Callable[[], list[float]]] = {name: partial(_rates, x, tokens) for name, x in engines.items()}
+    timers: dict[str, Callable[[], list[float]]] = {
+        name: partial(_rates, x, tokens) for name, x in engines.items()
+    }
     for warm_up in timers.values():
         warm_up()
     timers |= {"llama.cpp": partial(_llama_rates, args, threads)} if args.gguf else {}
     rounds = [{name: timer() for name, timer in timers.items()} for _ in range(args.rounds)]
-    rates = {name: list(map(statistics.median, zip(*(x[name] for x in rounds), strict=True))) for name in timers}
+    rates = {
+        name: list(map(statistics.median, zip(*(x[name] for x in rounds), strict=True))) for name in timers
+    }
     best = np.max([rates[name] for name in ("OpenVINO", "llama.cpp") if name in rates] or [[np.nan]], 0)
     print(f"\n| Tokens a second, {threads} thread(s) | {' | '.join(COLUMNS)} |\n|---|---|---|---|")
     for name, own in rates.items():
-        print(f"| {name} | {' | '.join(f'{n:,.0f} ({ratio:.2f}x)' for n, ratio in zip(own, own / best, strict=True))} |")
+        cells = (f"{rate:,.0f} ({rate / peer:.2f}x)" for rate, peer in zip(own, best, strict=True))
+        print(f"| {name} | {' | '.join(cells)} |")
 
 
 def main() -> None:

@@ -37,7 +37,9 @@ class Stream:
         self._ports = {port.name: port for port in plan.inputs}
         self._histories = [History(stepper, each, self._ports) for each in plan.sequences]
         self._own = next((each for each in self._histories if not each.plan.is_given_once), None)
-        self.capacity = self._own and min(self._own.plan.capacity, capacity or self._own.plan.capacity)
+        self.capacity = (
+            min(self._own.plan.capacity, capacity or self._own.plan.capacity) if self._own else None
+        )
         self._carried: Arrays = {}
         self._calls = 0
 

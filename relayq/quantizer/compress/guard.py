@@ -10,11 +10,11 @@ import bisect
 import itertools
 import re
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 
 from relayq.graph.node import Graph, Node
-from relayq.passes.matrices import Matrix
+from relayq.passes.matrices import Compressed, Matrix
 from relayq.quantizer.compress.attempt import Attempt
 from relayq.quantizer.compress.divergence import Divergence
 from relayq.quantizer.workers import progress
@@ -25,6 +25,8 @@ GROUP, SMALL_GROUP = 64, 32
 FAR_OVER = 1.5
 # A quicker kind of arithmetic may use this share of the budget.
 SLACK = 0.05
+# A matrix is large if it has this share of the weights that were raised before it.
+LARGE = 0.25
 MOST_ROLES = 12
 # The trials that rank the matrices take one in so many of the samples.
 RANKING_STEP = 2
@@ -53,10 +55,10 @@ class Guard:
         self._graph, self._divergence, self._in_int8, self.budget = graph, divergence, in_int8, budget
         self.arithmetic = Arithmetic()
         self._trials = iter(progress(itertools.count(), "Guarding"))
-        self._measured: dict[tuple[Attempt, Arithmetic, int], float] = {}
+        self._measured: dict[tuple[tuple[Compressed, ...], Arithmetic, int], float] = {}
 
     def measure(self, attempt: Attempt, arithmetic: Arithmetic | None = None, step: int = 1) -> float:
-        key = attempt, arithmetic or self.arithmetic, step
+        key = tuple(attempt.compressed.values()), arithmetic or self.arithmetic, step
         if key not in self._measured:
             next(self._trials)
             self._measured[key] = self._divergence.of(
@@ -75,21 +77,27 @@ class Guard:
     def mended(self, attempt: Attempt, in_small_groups: Callable[[], Attempt] | None) -> Attempt:
         if in_small_groups and self.measure(attempt) > FAR_OVER * self.budget:
             attempt = in_small_groups()
-        if self.measure(attempt) <= self.budget:
+        if self.measure(attempt) <= self.budget or "int4" not in attempt.dtypes.values():
             return attempt
         gains = self._gains(attempt)
         ranked = sorted(gains, key=lambda matrix: -gains[matrix] / matrix.values.size)
         total = self.measure(attempt)
-        raised = [
-            attempt.with_those_of(
-                self._in_int8,
-                {x: f"guard: it caused {gains[x] / total:.1%} of the divergence" for x in ranked[:count]},
-            )
-            for count in range(len(ranked) + 1)
-        ]
-        return raised[
-            bisect.bisect(raised, False, hi=len(ranked), key=lambda each: self.measure(each) <= self.budget)
-        ]
+        reasons = {x: f"guard: it caused {gains[x] / total:.1%} of the divergence" for x in ranked}
+        *before, last = self._fewest_to_raise(attempt, ranked)
+        if last.values.size > LARGE * sum(x.values.size for x in before):  # It may do without some of those.
+            before = self._fewest_to_raise(self._raised(attempt, [last]), before)
+        return attempt.with_those_of(self._in_int8, {x: reasons[x] for x in (*before, last)})
+
+    def _raised(self, attempt: Attempt, matrices: Iterable[Matrix]) -> Attempt:
+        return attempt.with_those_of(self._in_int8, dict.fromkeys(matrices, ""))
+
+    def _fewest_to_raise(self, attempt: Attempt, ranked: list[Matrix]) -> list[Matrix]:
+        """The first few that bring it within the budget, or else all."""
+
+        def is_enough(count: int) -> bool:
+            return self.measure(self._raised(attempt, ranked[:count])) <= self.budget
+
+        return ranked[: bisect.bisect(range(len(ranked)), False, key=is_enough)]
 
     def _gains(self, attempt: Attempt) -> dict[Matrix, float]:
         """What raising each 4-bit matrix would mend.
@@ -98,9 +106,7 @@ class Guard:
         """
         before, gains = self.measure(attempt, step=RANKING_STEP), dict[Matrix, float]()
         for matrices in _roles(attempt):
-            after = self.measure(
-                attempt.with_those_of(self._in_int8, dict.fromkeys(matrices, "")), step=RANKING_STEP
-            )
+            after = self.measure(self._raised(attempt, matrices), step=RANKING_STEP)
             noises = {matrix: attempt.errors[matrix].relative ** 2 + 1e-20 for matrix in matrices}
             mended = before - after if before > after else 0.0
             gains |= {
