@@ -10,7 +10,7 @@ import tvm
 
 from relayq.graph import sizes
 from relayq.graph.node import Graph
-from relayq.graph.state import LOGITS, TEXT, logits_of, output_names, sequences
+from relayq.graph.state import LOGITS, TEXT, logits_of, output_names, sequences, state_pairs
 from relayq.kernels import tir
 from relayq.kernels.jit import Opaque, compile_graph
 from relayq.passes.stream_step import stream_step
@@ -62,16 +62,10 @@ def own_text(graph: Graph, opaque: Opaque | None) -> list[Call]:
     calls = []
     for _ in range(-(-TEXTS // samples)):
         stream.reset()
-        others = {
-            port.name: rng.standard_normal(
-                [samples, *(n or ENCODED_ROWS for n in (port.shape or ())[1:])]
-            ).astype(port.dtype)
-            for port in stream.inputs
-            if port.name != tokens.name
-        }
         ids = new = np.array(
             [[*start, first] for first in rng.integers(logits.shape[-1], size=samples)], tokens.dtype
         )
+        others = _made_up(graph, stream, ids, rng, opaque)
         for _ in progress(range(length - ids.shape[1]), "Sampling text"):
             feeds: dict[str, Any] = {tokens.name: new, **others}
             results = stream(**feeds)
@@ -82,3 +76,24 @@ def own_text(graph: Graph, opaque: Opaque | None) -> list[Call]:
         for first in range(0, samples, step_size):
             calls.append(first_call(graph, {name: x[first : first + step_size] for name, x in given.items()}))
     return calls
+
+
+def _made_up(
+    graph: Graph, stream: Stream, ids: np.ndarray, rng: np.random.Generator, opaque: Opaque | None
+) -> Call:
+    """Noise for the inputs besides the tokens.
+
+    An encoder's result is scaled to give keys and values of about 1. Far larger ones would have attention
+    flip from key to key at the least error, which real ones do not.
+    """
+    own, *given_once = sequences(graph)
+    noise = {}
+    for port in stream.inputs:
+        if port.name != own.source.name:
+            shape = [len(ids), *(n or ENCODED_ROWS for n in (port.shape or ())[1:])]
+            noise[port.name] = rng.standard_normal(shape).astype(port.dtype)
+    for sequence in given_once:
+        project = compile_graph(graph.with_outputs(state_pairs(graph)[x] for x in sequence.states), opaque)
+        projected = project(*first_call(graph, {own.source.name: ids, **noise}).values())
+        noise[sequence.source.name] /= max(min(map(np.std, projected)), 1)
+    return noise
