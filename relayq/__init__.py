@@ -26,6 +26,7 @@ _NAMES = {
     "export": ("export_qdq",),
     "tuning.api": ("apply_log", "tune"),
     "runtime.model": ("load",),
+    "runtime.cuda.streams": ("cuda_stream",),
     "runtime.generate": ("generate",),
     "runtime.stream": ("StreamFull",),
 }

@@ -234,9 +234,10 @@ def build(
     params: Any = None,
     *,
     state: State | None = None,
+    tensor_cores: bool = True,
 ) -> "Library":
     """Compile a module, quantized or float, with the best records of a tuning `log` if there is one."""
     host = hosts.current()
     from relayq import library
 
-    return library.Library(with_state(host.lift(mod, params), state), target, log)
+    return library.Library(with_state(host.lift(mod, params), state), target, log, tensor_cores)

@@ -29,8 +29,8 @@ class Library:
     Several `targets` are generations of CPU, the most demanding first. `target` is the least.
     """
 
-    def __init__(self, graph: Graph, target: Any, log: Any = None) -> None:
-        self.targets = targets.parse_all(target)
+    def __init__(self, graph: Graph, target: Any, log: Any = None, tensor_cores: bool = True) -> None:
+        self.targets = targets.parse_all(target, tensor_cores)
         self.target = self.targets[-1]
         model = graph
         graph, plan = stream_step(model, in_place=targets.has_kernels(self.target))

@@ -96,8 +96,9 @@ def _compile(parser: argparse.ArgumentParser) -> None:
     add(
         "--target",
         default="cpu",
-        help="cpu (this machine; the default), cpu:haswell,znver4, cuda or cuda:sm_75",
+        help="cpu (this machine; the default), cpu:haswell,znver4, cuda or cuda:sm_75,sm_90",
     )
+    add("--no-tensor-cores", dest="tensor_cores", action="store_false", help="on CUDA, keep to dp4a and fma")
     add("--report", type=Path, action="append", default=[], metavar="FILE", help="a .json or .html report")
     add("--tune", type=values.seconds, metavar="10m", help="spend this long on finding faster kernels")
     add("--log", type=Path, metavar="tune.log", help="the tuning log to build with, and for --tune to extend")
@@ -119,7 +120,7 @@ def _compile(parser: argparse.ArgumentParser) -> None:
     add(
         "--max-divergence",
         type=values.fraction,
-        metavar="0.1",
+        metavar="0.11",
         help="the guard's budget for a decoder's weights",
     )
     _model(parser)

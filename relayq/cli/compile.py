@@ -23,7 +23,7 @@ def run(args: Namespace) -> Any:
     started = time.perf_counter()
     log = _check_arguments(args)
     config, dataset, target = common.configuration(args), common.dataset(args), args.target
-    _check_target(target)
+    _check_target(target, args.tensor_cores)
     if log:
         _check_tuning(args, target, log)
     shapes, state = dict(args.shape), dict(args.state)
@@ -39,9 +39,17 @@ def run(args: Namespace) -> Any:
             qmod = relayq.quantize(relayq.from_onnx(args.model, shapes, state=state), dataset=dataset)
     common.print_guard_choice(relayq.findings(qmod), config)
     if log and args.tune:
-        relayq.tune(qmod, target, args.tune, log, tracker=args.tracker, key=args.device_key)
+        relayq.tune(
+            qmod,
+            target,
+            args.tune,
+            log,
+            tracker=args.tracker,
+            key=args.device_key,
+            tensor_cores=args.tensor_cores,
+        )
     print(f"Building for {args.target}.")
-    library = relayq.build(qmod, target, log)
+    library = relayq.build(qmod, target, log, tensor_cores=args.tensor_cores)
     library.export_library(args.output)
 
     size = args.output.stat().st_size
@@ -95,12 +103,12 @@ def _check_tuning(args: Namespace, target: Any, log: Path) -> None:
         devices.find(targets.parse(target), None, args.tracker, args.device_key)
 
 
-def _check_target(name: str) -> None:
+def _check_target(name: str, tensor_cores: bool) -> None:
     hosts.current()
     from relayq.hosts import target as targets
     from relayq.hosts.linkers import cross_compiler
 
-    target = targets.parse_all(name)[0]
+    target = targets.parse_all(name, tensor_cores)[0]
     if targets.device(target) == "cuda":
         require_nvcc()
     if targets.is_foreign(target):

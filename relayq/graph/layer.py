@@ -86,6 +86,8 @@ class Layer:
 
     The views of `operands` have that shape. So has `output`, except that its last extent is 1 if the last
     step is the same along each row. A layer holds no data and no names: equal layers share a kernel.
+
+    On a GPU it may also keep `extremes`: the "max" or "min" of its results, in an input that it updates.
     """
 
     inputs: tuple[TensorType, ...]
@@ -96,6 +98,7 @@ class Layer:
     operands: tuple[Operand, ...] = ()
     core: Core | None = None
     border: Border | None = field(default=None, metadata={"stored_as": "frame"})
+    extremes: tuple[tuple[str, Operand], ...] = ()
 
     @staticmethod
     def without_program(inputs: Sequence[TensorType], result: TensorType) -> Layer:
@@ -144,9 +147,12 @@ class Layer:
         """The layer on other axes, or None if a view cannot follow. The core's arguments stay as they are."""
         whole, output = change(View.dense(self.shape)), change(self.output)
         operands = tuple(Operand(old.source, view) for old in self.operands if (view := change(old.view)))
-        if not whole or not output or len(operands) < len(self.operands):
+        extremes = tuple(
+            (kind, Operand(x.source, view)) for kind, x in self.extremes if (view := change(x.view))
+        )
+        if not whole or not output or len(operands + extremes) < len(self.operands + self.extremes):
             return None
-        return replace(self, shape=whole.shape, output=output, operands=operands)
+        return replace(self, shape=whole.shape, output=output, operands=operands, extremes=extremes)
 
     def node(self, inputs: Sequence[Node], **attrs: Any) -> Node:
         """This layer on `inputs`, which may be of new types. Those that no operand reads are dropped."""

@@ -27,6 +27,8 @@ from relayq.hosts.cpu_check import current_generations
 from relayq.hosts.encoding import ORIGIN
 from relayq.hosts.lifting import Type, flatten
 from relayq.kernels.cpu.generations import plan_for_each
+from relayq.kernels.cuda.architectures import for_each_architecture
+from relayq.kernels.cuda.machine import machines_for
 from relayq.kernels.gates import ungated
 from relayq.kernels.kernel import import_backend
 from relayq.kernels.program import Program
@@ -190,6 +192,8 @@ def plan_region(region: Graph, number: int, target: Any) -> tuple[Graph, Manifes
     """A region as kernels for a target, and what the compiled module should record about them."""
     generations = current_generations()
     planned = plan_for_each(region, generations) if generations else kernels.plan(region, target)
+    if targets.device(target) == "cuda":
+        planned = for_each_architecture(planned, machines_for(target))
     manifest = manifest_for(target)
     for node in planned.nodes:
         if node.op == "kernel":

@@ -1,14 +1,16 @@
 """TVM targets from the short names of the command line."""
 
 import difflib
+import itertools
 import re
 from typing import Any
 
 import tvm
 
 from relayq import system
+from relayq.config import check_flag
 from relayq.errors import RelayqError
-from relayq.kernels.cuda.machine import architecture
+from relayq.kernels.cuda.machine import ARCHITECTURE, NO_TENSOR_CORES, architectures, number_of
 from relayq.kernels.jit import native_target
 from relayq.kernels.planner import BACKENDS
 from relayq.runtime import manifest
@@ -18,11 +20,22 @@ _TRIPLES = {"arm": "armv7-linux-gnueabihf", "aarch64": "aarch64-linux-gnu", "x86
 _FORMS = "Use cpu, cpu:NAME (such as cpu:haswell), cuda, cuda:ARCH (such as cuda:sm_80), or a TVM target."
 
 
-def parse_all(target: Any) -> list[Any]:
+def parse_all(target: Any, tensor_cores: bool = True) -> list[Any]:
     """TVM targets from "cpu" (this machine), "cpu:haswell,znver4", "cuda", "cuda:sm_75" or TVM's own forms.
 
-    Several are generations of one family of CPUs, and the most demanding comes first.
+    Several are generations of one family of CPUs, and the most demanding comes first. Several
+    architectures of GPU are one target.
     """
+    check_flag("tensor_cores", tensor_cores)
+    parsed = _parsed(target)
+    if tensor_cores:
+        return parsed
+    if device(parsed[0]) != "cuda":
+        raise RelayqError("Only a CUDA target has tensor cores to go without. Add --target cuda.")
+    return [_with_keys(parsed[0], [NO_TENSOR_CORES])]
+
+
+def _parsed(target: Any) -> list[Any]:
     short = re.fullmatch(r"(cpu|cuda)(?::(.*))?", target) if isinstance(target, str) else None
     if short and short[1] == "cuda":
         return [_cuda(short[2])]
@@ -42,11 +55,13 @@ def parse_all(target: Any) -> list[Any]:
     return [_with_float_abi(parsed)]
 
 
-def parse(target: Any) -> Any:
+def parse(target: Any, tensor_cores: bool = True) -> Any:
     """One target that relayq has kernels for, as tuning needs."""
-    first, *others = parse_all(target)
-    if others:
-        raise RelayqError("Tune for one CPU at a time, into the same log. Then build for them all with it.")
+    first, *others = parse_all(f"cuda:{architectures()[0]}" if target == "cuda" else target, tensor_cores)
+    if others or (device(first) == "cuda" and any(map(ARCHITECTURE.fullmatch, map(str, first.keys)))):
+        raise RelayqError(
+            "Tune for one CPU or GPU at a time, into the same log. Then build for them all with it."
+        )
     if not has_kernels(first):
         raise RelayqError(
             f"relayq has no kernels to tune for {first.kind.name}. Tune relayq.to_stock_ops(mod) with TVM's "
@@ -111,9 +126,15 @@ def _with_float_abi(target: Any) -> Any:
     return tvm.target.Target({**target.export(), "mfloat-abi": "hard"})
 
 
-def _cuda(arch: str | None) -> Any:
-    if arch is None:
-        arch = architecture()
-    if not re.fullmatch(r"sm_\d{2,3}[af]?", arch):
-        raise RelayqError(f"{arch!r} is not a CUDA architecture. {_FORMS}")
-    return tvm.target.Target({"kind": "cuda", "arch": arch}, host="llvm")
+def _cuda(listed: str | None) -> Any:
+    names = architectures() if listed is None else [name.strip() for name in listed.split(",")]
+    for name in itertools.filterfalse(ARCHITECTURE.fullmatch, names):
+        raise RelayqError(f"{name!r} is not a CUDA architecture. {_FORMS}")
+    oldest, *later = sorted(set(names), key=number_of)
+    if later and number_of(oldest) < 75 <= number_of(later[-1]):
+        raise RelayqError(f"{oldest} and {later[-1]} need other layouts. Build a module for each.")
+    return _with_keys(tvm.target.Target({"kind": "cuda", "arch": oldest}, host="llvm"), later)
+
+
+def _with_keys(target: Any, keys: list[str]) -> Any:
+    return tvm.target.Target({**target.export(), "keys": [*target.keys, *keys]}) if keys else target

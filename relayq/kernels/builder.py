@@ -192,6 +192,8 @@ class Builder:
         """One int32 that is set once the kernel has met a value that it cannot take."""
         self.gate: Expr = True
         """On a GPU: what each thread must find true, or else do nothing."""
+        self.architectures: tuple[int, ...] = ()
+        """On a GPU: those of the kernel that is being written, if it is not for all."""
         self._task_depth = 0
         self._real_lanes: Expr | None = None
         # Each open scope holds statements, and bindings that wrap all that follows them in it.

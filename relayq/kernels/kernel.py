@@ -91,7 +91,8 @@ class Generator(ABC):
 class Kernel:
     """With a `loop`, it runs that loop's kernels, and `layer` only describes its inputs and its result.
 
-    In a module for several `generations` of CPU, it does its work only on those that it names. In an
+    In a module for several `generations` of CPU, it does its work only on those that it names. Likewise for
+    `architectures` of GPU, which are a first and the first that is too new. In an
     arm of a branch it has `gates`: whether each of its last inputs must be positive for it to run.
     """
 
@@ -102,16 +103,18 @@ class Kernel:
     loop: Loop | None = None
     generations: tuple[int, ...] = ()
     gates: tuple[bool, ...] = ()
+    architectures: tuple[int, ...] = ()
 
     @property
     def description(self) -> str:
         """What a tuning log knows it by. The rest has no bearing on which knobs are best."""
-        return codec.dumps(replace(self, care=NO_CARE, generations=(), gates=()))
+        return codec.dumps(replace(self, care=NO_CARE, generations=(), gates=(), architectures=()))
 
     @property
     def alternatives(self) -> list[Kernel]:
-        """Its stages, if each is for other generations of CPU."""
-        return [stage.kernel for stage in self.loop.stages if stage.kernel.generations] if self.loop else []
+        """Its stages, if each is for other generations of CPU or architectures of GPU."""
+        stages = [stage.kernel for stage in self.loop.stages] if self.loop else []
+        return [kernel for kernel in stages if kernel.generations or kernel.architectures]
 
     @property
     def inputs(self) -> tuple[TensorType, ...]:
@@ -206,6 +209,12 @@ class Kernel:
             running = tir.T.call_pure_extern("int32", GENERATION)
             with k.when(reduce(tir.T.Or, (tir.T.EQ(running, index(n)) for n in self.generations))):
                 replace(self, generations=()).write(k, knobs, inputs, output)
+        elif self.architectures:
+            k.architectures, (first, too_new) = self.architectures, self.architectures
+            with k.scope(tir.with_gpu_queries):
+                running = k.let(tir.T.call_extern("int32", "relayq_gpu_architecture"), "architecture")
+                with k.when(tir.T.And(running >= first, running < too_new)):
+                    replace(self, architectures=()).write(k, knobs, inputs, output)
         elif self.gates:
             count = len(self.layer.inputs)
             tests = zip((x.load(0) > constant(0) for x in inputs[count:]), self.gates, strict=True)

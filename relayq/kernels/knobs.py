@@ -13,6 +13,9 @@ LookUp = Callable[[Kernel], Knobs | None]
 PREFIX = "relayq."
 """In a tuning log, a kernel's task is its name after this."""
 
+OPTIONAL_KNOBS = ("reuse", "cached")
+"""A record that does not name one of these has it off."""
+
 
 def is_tunable(kernel: Kernel) -> bool:
     return any(len(values) > 1 for values in kernel.space().values())
@@ -27,10 +30,13 @@ def ordered_space(kernel: Kernel) -> Space:
     }
 
 
-def is_in_space(knobs: Knobs, space: Space) -> bool:
-    """A record that lacks a knob, or has one too many, timed another kernel than today's."""
-    return knobs.keys() == space.keys() and all(
-        type(value) is int and value in space[name] for name, value in knobs.items()
+def in_space(knobs: Knobs | None, space: Space) -> Knobs | None:
+    """A record's knobs, or None if it lacks one or has one too many: it timed another kernel than today's."""
+    whole = {name: 0 for name in space if name.endswith(OPTIONAL_KNOBS)} | dict(knobs or {})
+    if not knobs or whole.keys() != space.keys():
+        return None
+    return (
+        whole if all(type(value) is int and value in space[name] for name, value in whole.items()) else None
     )
 
 
@@ -39,7 +45,7 @@ def emit_with(kernel: Kernel, look_up: LookUp, emit: Callable[[Knobs | None], Co
 
     def fitting(each: Kernel) -> Knobs:
         knobs = look_up(each)
-        return knobs if knobs and is_in_space(knobs, each.space()) else {}
+        return (knobs and in_space(knobs, each.space())) or {}
 
     knobs = kernel.loop.by_stage(fitting) if kernel.loop and kernel.alternatives else fitting(kernel)
     if knobs:

@@ -40,15 +40,20 @@ def allocated(memory: Any, count: int, dtype: str, body: Stmt) -> Stmt:
     return T.Allocate(memory.data, dtype, [count], T.const(True), body)
 
 
-# The GPU that TVM has made current for the running function, whose TIR has no name for it.
-_CURRENT_GPU = """
-@relayq_driver_call = private constant [15 x i8] c"cuCtxGetDevice\\00"
+# The number and the architecture of the GPU that TVM has made current, for which TIR has no names. A module
+# is not linked to the driver, so they look it up among the loaded libraries (6 is RTLD_NOW | RTLD_NOLOAD).
+_GPU_QUERIES = """
+@relayq_driver = private constant [13 x i8] c"libcuda.so.1\\00"
+@relayq_get_device = private constant [15 x i8] c"cuCtxGetDevice\\00"
+@relayq_get_attribute = private constant [21 x i8] c"cuDeviceGetAttribute\\00"
+declare ptr @dlopen(ptr, i32)
 declare ptr @dlsym(ptr, ptr)
 
 define i32 @relayq_current_gpu() {
   %number = alloca i32
   store i32 0, ptr %number
-  %ask = call ptr @dlsym(ptr null, ptr @relayq_driver_call)
+  %driver = call ptr @dlopen(ptr @relayq_driver, i32 6)
+  %ask = call ptr @dlsym(ptr %driver, ptr @relayq_get_device)
   %is_there = icmp ne ptr %ask, null
   br i1 %is_there, label %call, label %done
 call:
@@ -58,7 +63,33 @@ done:
   %found = load i32, ptr %number
   ret i32 %found
 }
+
+define i32 @relayq_gpu_architecture() {
+  %major = alloca i32
+  %minor = alloca i32
+  store i32 0, ptr %major
+  store i32 0, ptr %minor
+  %driver = call ptr @dlopen(ptr @relayq_driver, i32 6)
+  %ask = call ptr @dlsym(ptr %driver, ptr @relayq_get_attribute)
+  %is_there = icmp ne ptr %ask, null
+  br i1 %is_there, label %call, label %done
+call:
+  %gpu = call i32 @relayq_current_gpu()
+  call i32 %ask(ptr %major, i32 75, i32 %gpu) ; CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR
+  call i32 %ask(ptr %minor, i32 76, i32 %gpu)
+  br label %done
+done:
+  %tens = load i32, ptr %major
+  %ones = load i32, ptr %minor
+  %round = mul i32 %tens, 10
+  %found = add i32 %round, %ones
+  ret i32 %found
+}
 """
+
+
+def with_gpu_queries(body: Stmt) -> Stmt:
+    return with_llvm(body, _GPU_QUERIES)
 
 
 def borrowed(memory: Any, size: Expr, body: Stmt, on_gpu: bool = False) -> Stmt:
@@ -74,7 +105,7 @@ def borrowed(memory: Any, size: Expr, body: Stmt, on_gpu: bool = False) -> Stmt:
     guarded = [T.IfThenElse(T.isnullptr(memory.data), failed, None), body]
     rest = [*guarded, T.IfThenElse(T.TVMBackendFreeWorkspace(*device, memory.data) != 0, failed, None)]
     whole = placed(memory, T.TVMBackendAllocWorkspace(*device, size, *hints), T.SeqStmt(rest))
-    return with_llvm(whole, _CURRENT_GPU) if on_gpu else whole
+    return with_gpu_queries(whole) if on_gpu else whole
 
 
 def placed(memory: Any, pointer: Expr, body: Stmt) -> Stmt:

@@ -97,12 +97,14 @@ def _squeezed(parameter: Node, rank: int) -> Node:
 
 def _by_output(parameter: Node, conv: Node) -> Node | None:
     """A parameter of the data as one of the result, if it is the same for all terms of each sum."""
-    x, window, groups = conv.inputs[0], conv.attrs["window"], conv.attrs["groups"]
+    window, groups = conv.attrs["window"], conv.attrs["groups"]
     parameter = _squeezed(parameter, conv.rank)
-    *pixels, channels = parameter.shape
-    pointwise = window.taps == 1 and not window.padded and x.shape[:-1] == conv.shape[:-1]
-    if max(pixels[1:], default=1) > 1 and not pointwise:
+    if max(parameter.shape[1:-1], default=1) > 1 and (window.taps > 1 or window.padded):
         return None
+    for axis, stride in enumerate(window.strides, 1):
+        if stride > 1 and parameter.shape[axis] > 1:
+            parameter = b.slice_axis(parameter, axis, None, None, stride)
+    *pixels, channels = parameter.shape
     if channels == 1:
         return parameter
     if parameter.is_const:

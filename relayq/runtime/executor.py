@@ -27,9 +27,11 @@ class Executor(Protocol):
     """One instance of a compiled module on a device. It serves one call at a time."""
 
     inputs: tuple[Port, ...]
+    is_replayed: bool
+    """Whether its next run is one CUDA graph."""
 
     def set_inputs(self, arrays: Sequence[Any]) -> None:
-        """Copy contiguous arrays or `GpuInput`s into buffers that have the alignment kernels assume.
+        """Copy contiguous arrays, or what has `copy_to`, into buffers that are aligned as kernels assume.
 
         If sizes are open, one of its own tensors is passed as it is.
         """
@@ -37,8 +39,8 @@ class Executor(Protocol):
     def run(self) -> None:
         """Run on the inputs that are on the device."""
 
-    def outputs(self, on_gpu: bool = False) -> Any:
-        """Copies of the last run's results: an array or DLPack tensor, or a tuple of them."""
+    def results(self) -> list[Any]:
+        """The tensors of the last run, which the next may write over. They are never nested."""
 
     def tensor(self, array: np.ndarray) -> Any:
         """A copy on the device."""

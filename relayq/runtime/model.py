@@ -19,7 +19,8 @@ from relayq import system
 from relayq.errors import RelayqError
 from relayq.runtime import inputs, installed
 from relayq.runtime.cuda.dlpack import GpuInput
-from relayq.runtime.cuda.toolkit import keeping_current_gpu, require_gpu
+from relayq.runtime.cuda.toolkit import on_gpu, require_gpu
+from relayq.runtime.cuda.traffic import Traffic
 from relayq.runtime.executor import DEVICE_TYPES, Executor, Port
 from relayq.runtime.manifest import Manifest, ports
 from relayq.runtime.module_file import read_manifest
@@ -43,14 +44,17 @@ class Model:
     Calls from several threads are safe, and take turns: each one already uses every core.
     """
 
-    def __init__(self, executor: Executor, manifest: Manifest, pool: Pool, threads: int | None) -> None:
+    def __init__(
+        self, executor: Executor, manifest: Manifest, pool: Pool, threads: int | None, gpu: int = 0
+    ) -> None:
         self._plan = StreamPlan.of(manifest.stream) if manifest.stream else None
         self._step_inputs = ports(manifest.inputs) or executor.inputs
         self._step_outputs = ports(manifest.outputs)
         self.inputs: tuple[Port, ...] = self._plan.inputs if self._plan else self._step_inputs
         self.outputs = self._plan.outputs if self._plan else self._step_outputs
         self.preprocessing, self.text = manifest.preprocessing, TextSettings(**manifest.text_settings or {})
-        self.device = manifest.device
+        self.device, self.gpu = manifest.device, gpu
+        self._traffic = Traffic(executor, gpu) if self.device == "cuda" else None
         self._is_open = any(port.shape is None or None in port.shape for port in self.inputs)
         given = {port.name for port in (self._plan.given if self._plan else self.inputs)}
         self._count_as_work = [port.name in given for port in self._step_inputs]
@@ -70,7 +74,9 @@ class Model:
                 self, self._plan, {x.name: array for x, array in zip(self.inputs, checked, strict=True)}
             )
         else:
-            results = self._results(checked, any(isinstance(array, GpuInput) for array in checked))
+            results = self._results(
+                checked, stay_on_gpu=any(isinstance(array, GpuInput) for array in checked)
+            )
         return results[0] if len(results) == 1 else tuple(results)
 
     def stream(self, capacity: int | None = None) -> Stream:
@@ -87,7 +93,7 @@ class Model:
 
     def step(self, feeds: Mapping[str, Any]) -> dict[str, np.ndarray]:
         """For streams: one call of the module's own function, by name."""
-        results = self._results([feeds[port.name] for port in self._step_inputs], on_gpu=False)
+        results = self._results([feeds[port.name] for port in self._step_inputs], stay_on_gpu=False)
         return {port.name: result for port, result in zip(self._step_outputs, results, strict=True)}
 
     def new_state(self, shape: tuple[int, ...], dtype: str, start: np.ndarray | None = None) -> Any:
@@ -100,17 +106,24 @@ class Model:
     def read_state(self, state: Any) -> np.ndarray:
         return self._in_turn(partial(self._executor.read, state))
 
-    def _results(self, arrays: Sequence[Any], on_gpu: bool) -> list[Any]:
-        if self.device != "cuda" and any(isinstance(array, GpuInput) for array in arrays):
-            raise RelayqError("This module is for the CPU, and an input is on the GPU. Pass NumPy arrays.")
-        results = _flat(self._in_turn(partial(self._run, arrays, on_gpu)))
+    def _results(self, arrays: Sequence[Any], stay_on_gpu: bool) -> list[Any]:
+        for gpu in {array.gpu for array in arrays if isinstance(array, GpuInput)}:
+            if not self._traffic:
+                raise RelayqError(
+                    "This module is for the CPU, and an input is on the GPU. Pass NumPy arrays."
+                )
+            if gpu != self.gpu:
+                raise RelayqError(
+                    f"An input is on GPU {gpu}. Move it to GPU {self.gpu}, or load with gpu={gpu}."
+                )
+        results = self._in_turn(partial(self._run, arrays, stay_on_gpu), keeps_stream=True)
         if self.device == "cuda" and any(isinstance(x, np.ndarray) and is_poisoned(x) for x in results):
             raise inputs.bad_value_error(self._step_inputs, arrays, self._manifest)
         return results
 
     def __del__(self) -> None:
         if getattr(self, "device", None) == "cuda" and not sys.is_finalizing():
-            with keeping_current_gpu():  # Freeing memory also makes GPU 0 current.
+            with on_gpu(self.gpu):  # Freeing memory makes its GPU current.
                 self.__dict__.clear()
 
     def shapes(self, given: Mapping[str, Sequence[int]] = {}) -> dict[str, tuple[int, ...]]:
@@ -123,7 +136,7 @@ class Model:
         def run() -> Any:
             for _ in range(times):
                 self._executor.run()
-            return self._executor.outputs()
+            return tuple(self._outputs(stay_on_gpu=False))
 
         return self._in_turn(run)
 
@@ -136,16 +149,22 @@ class Model:
             partial(time_kernels, self._executor, self._manifest, rounds, self._pool.symbols)
         )
 
-    def _in_turn(self, job: Callable[[], Any]) -> Any:
+    def _in_turn(self, job: Callable[[], Any], keeps_stream: bool = False) -> Any:
         with self._turn:
-            if self.device == "cuda":
-                with keeping_current_gpu():
-                    return job()
-            self._pool.use(self.threads)
-            return job()
+            if not self._traffic:
+                self._pool.use(self.threads)
+                return job()
+            with on_gpu(self.gpu), self._traffic.turn():
+                return job() if keeps_stream else self._traffic.on_default_stream()(job)()
 
-    def _run(self, arrays: Sequence[Any], on_gpu: bool) -> Any:
-        self._executor.set_inputs(arrays)
+    def _outputs(self, stay_on_gpu: bool) -> list[Any]:
+        if self._traffic:
+            return self._traffic.outputs(stay_on_gpu)
+        return list(map(self._executor.read, self._executor.results()))
+
+    def _run(self, arrays: Sequence[Any], stay_on_gpu: bool) -> list[Any]:
+        runner = self._traffic or self._executor
+        runner.set_inputs(arrays)
         # Calls of about one size, within a factor of two, share a choice of threads.
         size, scale = math.frexp(self._size_of(arrays) or 1) if self._is_open else (1, 0)
         choice = self._choices[scale]
@@ -153,7 +172,7 @@ class Model:
             self._pool.use(choice.count)
         start = perf_counter()
         try:
-            self._executor.run()
+            runner.run()
         except (RuntimeError, ValueError, TypeError) as error:
             if inputs.BAD_VALUE in str(error):
                 raise inputs.bad_value_error(self._step_inputs, arrays, self._manifest) from None
@@ -163,7 +182,7 @@ class Model:
                 ) from None
             raise
         choice.record(perf_counter() - start, size)
-        return self._executor.outputs(on_gpu)
+        return self._outputs(stay_on_gpu)
 
     def _size_of(self, arrays: Sequence[Any]) -> int:
         """The work of a stream's step goes by what it is given, and not by its state."""
@@ -172,11 +191,11 @@ class Model:
         )
 
 
-def load(path: str | os.PathLike[str], threads: int | None = None) -> Model:
+def load(path: str | os.PathLike[str], threads: int | None = None, *, gpu: int = 0) -> Model:
     """Load a module exported by relayq or by TVM's `export_library`.
 
-    `threads` defaults to TVM_NUM_THREADS, or else to the number of physical cores.
-    A module is native code, so load only files that you trust.
+    `threads` defaults to TVM_NUM_THREADS, or else to the number of physical cores. A CUDA module runs
+    on `gpu`. A module is native code, so load only files that you trust.
     """
     manifest = read_manifest(Path(path))
     manifest.check_cpu(str(path))
@@ -185,28 +204,25 @@ def load(path: str | os.PathLike[str], threads: int | None = None) -> Model:
             f"{path} is for {manifest.device}. Load it with a TVM runtime that has that device."
         )
     if manifest.device != "cuda":
+        if gpu:
+            raise RelayqError(f"{path} is for the CPU, so it cannot run on GPU {gpu}.")
         system.undo_tvm_pinning()
         return _open(Path(path), manifest, threads)
-    require_gpu()
-    with keeping_current_gpu():
-        return _open(Path(path), manifest, threads)
+    require_gpu(gpu)
+    with on_gpu(gpu):
+        return _open(Path(path), manifest, threads, int(gpu))
 
 
-def _open(path: Path, manifest: Manifest, threads: int | None) -> Model:
+def _open(path: Path, manifest: Manifest, threads: int | None, gpu: int = 0) -> Model:
     runtime = importlib.import_module(f"relayq.runtime.{installed.host_name()}_executor")
     # A CUDA library remembers the kernels of the load that first ran it, and they go when that load does.
     with system.fresh_name(path, private=manifest.device == "cuda") as link:
         try:
-            executor = runtime.open_library(link, manifest.device, bool(manifest.programs))
+            executor = runtime.open_library(link, manifest.device, bool(manifest.programs), gpu)
         except RuntimeError as error:
             reason = _reason(error).replace(str(link), str(path))
             raise RelayqError(f"TVM cannot load {path} on this machine: {reason}") from error
-        return Model(executor, manifest, Pool(link), threads)
-
-
-def _flat(results: Any) -> list[Any]:
-    """The graph executor forgets how results were nested, so no module keeps it."""
-    return [each for field in results for each in _flat(field)] if type(results) is tuple else [results]
+        return Model(executor, manifest, Pool(link), threads, gpu)
 
 
 def _reason(error: Exception) -> str:

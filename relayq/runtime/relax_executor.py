@@ -12,7 +12,6 @@ import tvm_ffi
 
 from relayq.runtime import installed
 from relayq.runtime.cuda import loader
-from relayq.runtime.cuda.dlpack import GpuInput
 from relayq.runtime.cuda.replay import Replay
 from relayq.runtime.executor import DEVICE_TYPES, Executor, Port, allocator
 
@@ -31,13 +30,15 @@ _STATIC_BUILTIN = re.compile(
 
 
 class VirtualMachine:
-    def __init__(self, executable: Any, device: str, is_open: bool = False) -> None:
-        self.executable = executable
-        self.device = tvm_ffi.device(device)
+    is_replayed = False
+
+    def __init__(self, executable: Any, device: str, is_open: bool = False, number: int = 0) -> None:
+        self.executable, self.number = executable, number
+        self.device = tvm_ffi.device(device, number)
         self.module = executable["vm_load_executable"]()
         # The CPU comes last even beside a GPU: shapes are computed there.
-        kinds = dict.fromkeys((DEVICE_TYPES[device], DEVICE_TYPES["cpu"]))
-        self.module["vm_initialization"](*(item for kind in kinds for item in (kind, 0, allocator(is_open))))
+        places = dict.fromkeys([(DEVICE_TYPES[device], number), (DEVICE_TYPES["cpu"], 0)])
+        self.module["vm_initialization"](*(item for place in places for item in (*place, allocator(is_open))))
         name_of, count = self.module["get_function_param_name"], self.module["get_function_arity"]("main")
         self.inputs = tuple(Port(str(name_of("main", index))) for index in range(count))
         self.buffers: list[Any] = [None] * count
@@ -53,7 +54,7 @@ class VirtualMachine:
             if self._types[index] != (array.shape, array.dtype):
                 self.buffers[index] = self.empty(array.shape, array.dtype.name)
                 self._types[index] = (array.shape, array.dtype)
-            if isinstance(array, GpuInput):
+            if not isinstance(array, np.ndarray):
                 array.copy_to(self.buffers[index].data_ptr())
             else:
                 _copy_in(self.buffers[index], ctypes.c_void_p(array.ctypes.data), array.nbytes)
@@ -62,8 +63,8 @@ class VirtualMachine:
         self._result = None  # Its memory goes back to the pool, for this run to use.
         self._result = self._main(*self.buffers)
 
-    def outputs(self, on_gpu: bool = False) -> Any:
-        return _read(self._result, on_gpu)
+    def results(self) -> list[Any]:
+        return _tensors(self._result)
 
     def tensor(self, array: np.ndarray) -> Any:
         tensor = self.empty(array.shape, array.dtype.name)
@@ -82,8 +83,13 @@ class VirtualMachine:
     def empty(self, shape: Sequence[int], dtype: str) -> Any:
         return _allocate(tvm_ffi.Shape(shape), tvm_ffi.dtype(dtype), self.device, None)
 
-    def read(self, tensor: Any) -> np.ndarray:
-        return _read(tensor, on_gpu=False)
+    def read(self, tensor: Any) -> Any:
+        """A module may also return a number."""
+        if not isinstance(tensor, tvm_ffi.Tensor):
+            return tensor
+        array = np.empty(tensor.shape, str(tensor.dtype))
+        _copy_out(tensor, ctypes.c_void_p(array.ctypes.data), array.nbytes)
+        return array
 
 
 class CudaVirtualMachine(VirtualMachine):
@@ -91,6 +97,10 @@ class CudaVirtualMachine(VirtualMachine):
 
     _replay: Callable[[], None] | None = None
     _recorded_for: list[Any] | None = None
+
+    def set_inputs(self, arrays: Sequence[Any]) -> None:
+        super().set_inputs(arrays)
+        self.is_replayed = bool(self._replay) and self._recorded_for == self._types
 
     def run(self) -> None:
         if self._recorded_for != self._types:
@@ -103,7 +113,7 @@ class CudaVirtualMachine(VirtualMachine):
 
     def _record(self) -> None:
         """On a VM of its own, whose every allocation is held, so that no other work is given that memory."""
-        recorder = VirtualMachine(self.executable, "cuda")
+        recorder = VirtualMachine(self.executable, "cuda", number=self.number)
         recorder.buffers = self.buffers
         calls: list[tuple[str, Any]] = []
         recorder.module["set_instrument"](lambda _, name, before, result, *rest: calls.append((name, result)))
@@ -116,30 +126,21 @@ class CudaVirtualMachine(VirtualMachine):
         self._replay = None
         if calls and all("." not in name or _STATIC_BUILTIN.fullmatch(name) for name, _ in calls):
             use_stream = functools.partial(tvm_ffi.get_global_func("runtime.Device_SetStream"), self.device)
-            self._replay = Replay(run, use_stream)
+            self._replay = Replay(run, use_stream, self.number)
             self._result, self._held = recorder._result, calls
 
 
-def _read(value: Any, on_gpu: bool) -> Any:
-    if isinstance(value, tvm_ffi.Tensor) and on_gpu:
-        copy = _allocate(tvm_ffi.Shape(value.shape), value.dtype, value.device, None)
-        GpuInput("output", value).copy_to(copy.data_ptr())
-        _wait(value.device, 0)
-        return copy
-    if isinstance(value, tvm_ffi.Tensor):
-        array = np.empty(value.shape, str(value.dtype))
-        _copy_out(value, ctypes.c_void_p(array.ctypes.data), array.nbytes)
-        return array
-    return tuple(_read(item, on_gpu) for item in value) if isinstance(value, Sequence) else value
+def _tensors(value: Any) -> list[Any]:
+    return [x for item in value for x in _tensors(item)] if isinstance(value, Sequence) else [value]
 
 
-def open_library(path: Path, device: str, is_open: bool) -> Executor:
+def open_library(path: Path, device: str, is_open: bool, number: int = 0) -> Executor:
     if device == "cuda" and not tvm_ffi.get_global_func("runtime.RuntimeEnabled")("cuda"):
         loader.load_relax_runtime()
-    return start(tvm_ffi.load_module(str(path), keep_module_alive=False), device, is_open)
+    return start(tvm_ffi.load_module(str(path), keep_module_alive=False), device, is_open, number)
 
 
-def start(executable: Any, device: str, is_open: bool = False) -> Executor:
+def start(executable: Any, device: str, is_open: bool = False, number: int = 0) -> Executor:
     """A CUDA graph is for one size, and recording it would slow the first call at each."""
     is_replayed = device == "cuda" and not is_open
-    return (CudaVirtualMachine if is_replayed else VirtualMachine)(executable, device, is_open)
+    return (CudaVirtualMachine if is_replayed else VirtualMachine)(executable, device, is_open, number)

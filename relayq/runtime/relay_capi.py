@@ -109,13 +109,13 @@ class Tensor(Object):
         return cls(handle.value)
 
     @classmethod
-    def holding(cls, array: np.ndarray | dlpack.GpuInput, device: DeviceId) -> "Tensor":
+    def holding(cls, array: np.ndarray, device: DeviceId) -> "Tensor":
         tensor = cls.empty(array.shape, array.dtype, device)
         tensor.write(array)
         return tensor
 
-    def write(self, array: np.ndarray | dlpack.GpuInput) -> None:
-        if isinstance(array, dlpack.GpuInput):
+    def write(self, array: Any) -> None:
+        if not isinstance(array, np.ndarray):
             array.copy_to(self._header.data)
         elif array.size:
             _check(_library.TVMArrayCopyFromBytes(self.handle, array.ctypes.data, array.nbytes))
@@ -124,12 +124,6 @@ class Tensor(Object):
         array = np.empty(self.shape, self.dtype)
         _check(_library.TVMArrayCopyToBytes(self.handle, array.ctypes.data, array.nbytes))
         return array
-
-    def copy_on_gpu(self) -> "Tensor":
-        device = DeviceId(*self.__dlpack_device__())
-        copy = Tensor.holding(dlpack.GpuInput("output", self), device)
-        device.wait()
-        return copy
 
     def __dlpack__(self, stream: Any = None) -> Any:
         managed = ctypes.c_void_p()

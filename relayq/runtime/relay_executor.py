@@ -17,10 +17,10 @@ class _RelayExecutor:
     """What the two executors share. TVM names a kernel `symbol_prefix` plus the name of its op."""
 
     symbol_prefix: str
+    is_replayed = False
 
-    def __init__(self, kernels: capi.Module, device: str) -> None:
-        self.kernels = kernels
-        self.device = capi.DeviceId(DEVICE_TYPES[device])
+    def __init__(self, kernels: capi.Module, device: capi.DeviceId) -> None:
+        self.kernels, self.device = kernels, device
 
     def tensor(self, array: np.ndarray) -> capi.Tensor:
         return capi.Tensor.holding(array, self.device)
@@ -46,13 +46,13 @@ class _StaticExecutor(_RelayExecutor):
 
     symbol_prefix = "tvmgen_default_fused_"
 
-    def __init__(self, factory: capi.Module, device: str) -> None:
+    def __init__(self, factory: capi.Module, device: capi.DeviceId) -> None:
         # The factory is let go, since it holds a second copy of the weights.
         super().__init__(capi.function("runtime.ModuleGetImport")(factory, 0), device)
         self.module = factory["default"](self.device)
         fed, outputs = self.fed(factory), self.module["get_num_outputs"]()
         self.buffers: list[capi.Tensor] = [self.module["get_input"](index) for index in fed]
-        self.results: list[capi.Tensor] = [self.module["get_output"](i) for i in range(outputs)]
+        self._results: list[capi.Tensor] = [self.module["get_output"](i) for i in range(outputs)]
         self.inputs = tuple(
             Port(name, buffer.shape, buffer.dtype.name)
             for name, buffer in zip(fed.values(), self.buffers, strict=True)
@@ -66,8 +66,8 @@ class _StaticExecutor(_RelayExecutor):
         for buffer, array in zip(self.buffers, arrays, strict=True):
             buffer.write(array)
 
-    def outputs(self, on_gpu: bool = False) -> Any:
-        return tuple(_read(result, on_gpu) for result in self.results)
+    def results(self) -> list[Any]:
+        return self._results
 
 
 class AotExecutor(_StaticExecutor):
@@ -88,15 +88,17 @@ class GraphExecutor(_StaticExecutor):
 class CudaGraphExecutor(GraphExecutor):
     """Replays the executor's launches as one CUDA graph."""
 
-    def __init__(self, factory: capi.Module, device: str) -> None:
+    is_replayed = True
+
+    def __init__(self, factory: capi.Module, device: capi.DeviceId) -> None:
         super().__init__(factory, device)
-        self.run = Replay(self.run, self.device.use_stream)
+        self.run = Replay(self.run, device.use_stream, device.number)
 
 
 class VirtualMachine(_RelayExecutor):
     symbol_prefix = "vm_mod_fused_"
 
-    def __init__(self, executable: capi.Module, device: str, is_open: bool) -> None:
+    def __init__(self, executable: capi.Module, device: capi.DeviceId, is_open: bool) -> None:
         super().__init__(executable, device)
         name_of, count = executable["get_function_param_name"], executable["get_function_arity"]("main")
         self.inputs = tuple(Port(name_of("main", index)) for index in range(count))
@@ -132,26 +134,27 @@ class VirtualMachine(_RelayExecutor):
             self._start()  # The VM would hold the tensors of the failed call for good.
             raise
 
-    def outputs(self, on_gpu: bool = False) -> Any:
-        return _read(self._result, on_gpu)
+    def results(self) -> list[Any]:
+        return _tensors(self._result)
 
 
-def _read(value: Any, on_gpu: bool) -> Any:
+def _tensors(value: Any) -> list[capi.Tensor]:
     if isinstance(value, capi.Tensor):
-        return value.copy_on_gpu() if on_gpu else value.read()
+        return [value]
     field, size = capi.function("runtime.GetADTFields"), capi.function("runtime.GetADTSize")(value)
-    return tuple(_read(field(value, index), on_gpu) for index in range(size))
+    return [tensor for index in range(size) for tensor in _tensors(field(value, index))]
 
 
-def open_library(path: Path, device: str, is_open: bool) -> Executor:
+def open_library(path: Path, device: str, is_open: bool, number: int = 0) -> Executor:
     if device == "cuda" and not capi.function("runtime.RuntimeEnabled")("cuda"):
         loader.load_plugin()
-    return start(capi.function("runtime.ModuleLoadFromFile")(str(path), "so"), device, is_open)
+    return start(capi.function("runtime.ModuleLoadFromFile")(str(path), "so"), device, is_open, number)
 
 
-def start(module: capi.Module, device: str, is_open: bool = False) -> Executor:
+def start(module: capi.Module, device: str, is_open: bool = False, number: int = 0) -> Executor:
+    place = capi.DeviceId(DEVICE_TYPES[device], number)
     if module.find("vm_load_executable"):
-        return VirtualMachine(module, device, is_open)
+        return VirtualMachine(module, place, is_open)
     if not module.find("get_graph_json"):
-        return AotExecutor(module, device)
-    return CudaGraphExecutor(module, device) if device == "cuda" else GraphExecutor(module, device)
+        return AotExecutor(module, place)
+    return CudaGraphExecutor(module, place) if device == "cuda" else GraphExecutor(module, place)

@@ -30,6 +30,7 @@ def tune(
     threads: int | None = None,
     tracker: str | None = None,
     key: str | None = None,
+    tensor_cores: bool = True,
 ) -> "Tuning":
     """Spend about `seconds` on finding faster kernels, and add them to `log` for `build(mod, target, log)`.
 
@@ -43,7 +44,7 @@ def tune(
     if not isinstance(seconds, numbers.Real) or not 0 < seconds < math.inf:
         raise RelayqError(f"seconds must be a positive number, such as 600, not {seconds!r}.")
     check_writable(log)
-    target = targets.parse(target)
+    target = targets.parse(target, tensor_cores)
     found = devices.find(target, threads, tracker, key)
     graph = host.lift(mod, params)
     with tempfile.TemporaryDirectory(prefix="relayq-", ignore_cleanup_errors=True) as folder:

@@ -27,6 +27,7 @@ class CandidateTimer:
     def __init__(self, graph: Graph, target: Any, devices: Devices, folder: Path) -> None:
         self.graph, self.target, self.folder = graph, target, folder
         self.devices = devices
+        self._as_graphs = targets.device(target) == "cuda" and devices.tracker is None
         self.builders = min(system.logical_cpus(), _MOST_BUILDERS)
         self.workers = current_tuner().Workers(target, devices, self.builders, folder)
         self._libraries: dict[tuple[Task, Point], Path | None] = {}
@@ -45,7 +46,7 @@ class CandidateTimer:
         if not all(node.type for node in self.graph.inputs):
             return None
         inputs = {node.name: typical(node.tensor) for node in self.graph.inputs}
-        return self._must_run(NetworkJob(libraries, seconds, inputs))
+        return self._must_run(NetworkJob(libraries, seconds, inputs, as_graphs=self._as_graphs))
 
     def time_kernels(
         self, candidates: Mapping[Task, Sequence[Point]], seconds: float
@@ -95,7 +96,9 @@ class CandidateTimer:
         libraries = [library for point in points if (library := self._libraries[task, point])]
         trial, kernel = task.trial, task.trial.kernel
         *inputs, result = map(kernel.roomy, (*kernel.layer.inputs, kernel.layer.result))
-        return KernelJob(libraries, seconds, inputs, trial.constants, result, trial.calls)
+        return KernelJob(
+            libraries, seconds, inputs, trial.constants, result, trial.calls, as_graphs=self._as_graphs
+        )
 
     def _one_by_one(self, task: Task, points: Sequence[Point], seconds: float) -> list[float]:
         """Find out which candidate ended a job. If the default fails too, the device is to blame."""

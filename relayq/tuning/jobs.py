@@ -5,15 +5,20 @@ import os
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import tvm
 
 from relayq import system
 from relayq.graph import TensorType
 from relayq.kernels import tir
+from relayq.runtime.cuda.replay import Replay
+from relayq.runtime.cuda.toolkit import on_gpu
+from relayq.runtime.model import load
 from relayq.runtime.threads import POOL_SOURCE
 from relayq.tuning.tuner import current_tuner
 
@@ -28,6 +33,7 @@ TIMING = {"number": 1, "repeat": 3, "min_repeat_ms": 1}
 Timer = Callable[[], Sequence[float]]
 
 _TURNS = 2
+_LAUNCHES_A_GRAPH = 8
 
 
 @dataclass(frozen=True)
@@ -36,6 +42,8 @@ class Job(ABC):
 
     libraries: Sequence[Path]
     seconds: float
+    as_graphs: bool = field(default=False, kw_only=True)
+    """Whether it is for this machine's GPU, where a module's launches are replayed as a CUDA graph."""
 
     def load(self, session: Any) -> list[Any]:
         for library in self.libraries:
@@ -84,6 +92,8 @@ class KernelJob(Job):
             return tensors[-1].numpy().tobytes()
 
         def timer(module: Any) -> Timer:
+            if self.as_graphs:
+                return _graph_timer(partial(module[ENTRY], *tensors), self.calls)
             evaluate = module.time_evaluator(ENTRY, device, **TIMING)
             return lambda: [seconds / self.calls for seconds in evaluate(*tensors).results]
 
@@ -102,10 +112,44 @@ class NetworkJob(Job):
 
     def timers(self, modules: Sequence[Any], device: Any) -> list[Timer | None]:
         random = np.random.default_rng(0)
-        inputs = {
-            name: tir.to_device(_made_up(tensor, random), device) for name, tensor in self.inputs.items()
-        }
+        arrays = {name: _made_up(tensor, random) for name, tensor in self.inputs.items()}
+        if self.as_graphs:
+            return [_loaded_timer(library, arrays) for library in self.libraries]
+        inputs = {name: tir.to_device(array, device) for name, array in arrays.items()}
         return [current_tuner().network_timer(module, device, inputs) for module in modules]
+
+
+def _graph_timer(launch: Callable[[], Any], calls: int) -> Timer:
+    """Launched one by one, small kernels would all take as long as a launch."""
+    gpu, times = tvm.cuda(), math.ceil(_LAUNCHES_A_GRAPH / calls)
+    replay = Replay(lambda: [launch() for _ in range(times)], gpu.set_raw_stream, 0)
+
+    def run(count: int, _kept_alive: Any = launch) -> None:
+        with on_gpu(0):
+            for _ in range(count):
+                replay()
+            gpu.sync()
+
+    return _burst_timer(run, times * calls)
+
+
+def _loaded_timer(library: Path, inputs: dict[str, np.ndarray]) -> Timer:
+    tvm.runtime.load_module(str(library))  # It links the archive into a library beside it.
+    model = load(f"{library}.so")
+    model(*inputs.values())
+    return _burst_timer(model.repeat, 1)
+
+
+def _burst_timer(run: Callable[[int], Any], calls: int) -> Timer:
+    """`run` does so many times its `calls`, and waits. A burst is long enough to dwarf that wait."""
+
+    def seconds_each(count: int) -> float:
+        start = time.perf_counter()
+        run(count)
+        return (time.perf_counter() - start) / count
+
+    count = math.ceil(TIMING["min_repeat_ms"] / 1e3 / min(seconds_each(1), seconds_each(1)))
+    return lambda: [seconds_each(count) / calls]
 
 
 def _made_up(tensor: TensorType, random: np.random.Generator) -> np.ndarray:

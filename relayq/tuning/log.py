@@ -24,7 +24,7 @@ from relayq.graph import codec
 from relayq.graph.layer import Layer
 from relayq.hosts.lowering import read_kernel
 from relayq.kernels.kernel import Kernel, Knobs, Space, import_backend
-from relayq.kernels.knobs import PREFIX, is_in_space, ordered_space
+from relayq.kernels.knobs import PREFIX, in_space, ordered_space
 from relayq.kernels.loop import Loop
 
 logger = logging.getLogger("relayq")
@@ -187,6 +187,6 @@ def warn_of_unused(path: PathLike, records: Sequence[Record], built: Set[str]) -
 def _fits(record: Record) -> bool:
     try:
         kernel = read_kernel(record.description)
-        return record.task == PREFIX + kernel.name and is_in_space(record.knobs, kernel.space())
+        return record.task == PREFIX + kernel.name and bool(in_space(record.knobs, kernel.space()))
     except Exception:  # Another release wrote it, and may describe kernels in any way.
         return False

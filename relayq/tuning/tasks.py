@@ -10,7 +10,7 @@ from relayq.graph import Node
 from relayq.kernels import Kernel, tir
 from relayq.kernels.arena import size_in_bytes
 from relayq.kernels.kernel import Knobs
-from relayq.kernels.knobs import is_in_space, is_tunable
+from relayq.kernels.knobs import in_space, is_tunable
 from relayq.tuning import log
 from relayq.tuning.jobs import ENTRY
 from relayq.tuning.trial import Trial
@@ -39,7 +39,7 @@ class Task:
         self._modules: dict[Point, Any] = {}
 
     def point(self, knobs: Knobs) -> Point:
-        return tuple(knobs[name] for name in self.space)
+        return tuple(knobs.get(name, 0) for name in self.space)
 
     def knobs(self, point: Point) -> Knobs:
         return dict(zip(self.space, point, strict=True))
@@ -88,7 +88,7 @@ def find_tasks(nodes: Iterable[Node], records: Sequence[log.Record]) -> list[Tas
         task = tasks.get(record.description)
         if task and record.task != log.TRIAL:
             task.least_logged = min(task.least_logged, record.seconds)
-        elif task and record.seconds and is_in_space(record.knobs, task.space):
+        elif task and record.seconds and in_space(record.knobs, task.space):
             task.times[task.point(record.knobs)] = record.seconds
     for task in tasks.values():
         if task.times.get(task.default, math.inf) == math.inf:  # They were timed beside another default.

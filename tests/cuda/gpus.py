@@ -1,5 +1,6 @@
 """Builds graphs for a GPU, real or emulated, and reads what nvcc and the emulator say about them."""
 
+import collections
 import json
 import re
 import shutil
@@ -11,7 +12,6 @@ from pathlib import Path
 import emulator
 import numpy as np
 import pytest
-import tvm
 from graphs import assert_close, random_inputs
 
 from relayq import hosts
@@ -28,15 +28,20 @@ only_emulated = pytest.mark.skipif(
 )
 
 
+DP4A = "75 without tensor cores"
+
+
 def target(arch):
     hosts.current()
-    return tvm.target.Target({"kind": "cuda", "arch": f"sm_{arch}"}, host="llvm")
+    from relayq.hosts.target import parse
+
+    return parse("cuda:sm_75", tensor_cores=False) if arch == DP4A else parse(f"cuda:sm_{arch}")
 
 
 def runnable(arch):
     """The target, unless the GPU is real and cannot run it."""
     hosts.current()
-    if not emulator.is_active() and not 75 <= arch <= machine_for(None).arch:
+    if not emulator.is_active() and not 75 <= machine_for(target(arch)).arch <= machine_for(None).arch:
         pytest.skip(f"this GPU and toolkit cannot run code for sm_{arch}")
     return target(arch)
 
@@ -63,9 +68,9 @@ def check(graph, arch, inputs=None):
         assert_close(found, expected)
 
 
-def random_knobs(rng, kernel):
+def random_knobs(rng, kernel, fixed):
     while True:
-        knobs = {name: int(rng.choice(values)) for name, values in kernel.space().items()}
+        knobs = {name: int(rng.choice(values)) for name, values in kernel.space().items()} | fixed
         try:
             kernel.tensors(knobs)
         except RelayqError:
@@ -79,6 +84,14 @@ def counted(action):
         patch.setenv("EMULATE_COUNTERS", file.name)
         action()
         return list(map(json.loads, file))
+
+
+def slow_calls(action):
+    """How often `action` made the emulator "allocate", "free" or "wait"."""
+    with tempfile.NamedTemporaryFile("r") as file, pytest.MonkeyPatch.context() as patch:
+        patch.setenv("EMULATE_CALLS", file.name)
+        action()
+        return collections.Counter(file.read().split())
 
 
 def cuobjdump(*arguments):

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from gpus import counted, machine_code, main_loop, only_emulated, planned, spills, target
+from gpus import DP4A, counted, machine_code, main_loop, only_emulated, planned, spills, target
 from graphs import graph_of, random_inputs
 from resnet_layers import LAYERS, resnet_layer
 
@@ -28,7 +28,7 @@ def count(opcodes, prefix):
 
 @pytest.mark.parametrize("batch", [1, 32])
 def test_the_main_loop_is_mostly_dp4a_and_loads_ahead_of_it(batch, tmp_path):
-    for name, code in zip(LAYERS, conv_code(LAYERS, batch, 75, tmp_path), strict=True):
+    for name, code in zip(LAYERS, conv_code(LAYERS, batch, DP4A, tmp_path), strict=True):
         loop = main_loop(code)
         assert not spills(code), name
         assert count(loop, "IDP.4A.U8.S8") >= 0.75 * len(loop), name
@@ -45,11 +45,18 @@ def test_the_tensor_core_loop_copies_asynchronously(tmp_path):
         assert not spills(code)
         assert count(loop, "IMMA.16832.U8.S8") > count(loop, "LDSM") > 0
         assert count(loop, "LDGSTS") > 0
-        assert count(loop, "STS") == count(loop, "IDP") == 0
+        assert count(loop, "STS") == count(loop, "IDP.4A") == 0
+
+
+@pytest.mark.parametrize(("arch", "instruction"), [(75, "IMMA.8816"), (90, "IMMA.16832")])
+def test_aligned_convs_are_on_tensor_cores_with_no_spills(arch, instruction, tmp_path):
+    for name, code in zip(LAYERS, conv_code(LAYERS, 32, arch, tmp_path), strict=True):
+        assert count([opcode for _, opcode, _ in code], instruction) > 0, name
+        assert not spills(code), name
 
 
 @only_emulated
-@pytest.mark.parametrize("arch", [75, 80])
+@pytest.mark.parametrize("arch", [DP4A, 75, 80])
 def test_no_bank_conflicts_and_loads_fill_their_sectors(arch):
     names = ("stem", "strided 3x3", "strided shortcut", "late reduce")
     graph = graph_of(*(resnet_layer(name, 1).outputs[0] for name in names))

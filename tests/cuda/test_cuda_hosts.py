@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 import stock
 import tvm
-from gpus import counted, machine_code, only_emulated, runnable, target
+from gpus import counted, cuobjdump, fatbin_in, machine_code, only_emulated, runnable, slow_calls, target
 from graphs import conv, graph_of
 
 import relayq
@@ -40,7 +40,8 @@ def test_a_module_built_with_no_gpu_runs_under_emulate(tmp_path):
     )
     assert built.stdout.strip() == "no GPU" or emulator.has_gpu()
     code = machine_code(tmp_path / "model.so")
-    assert any(opcode.startswith("IDP.4A") for kernel in code.values() for _, opcode, _ in kernel)
+    assert any(opcode.startswith(("IDP.4A", "IMMA")) for kernel in code.values() for _, opcode, _ in kernel)
+    assert emulator.has_gpu() or "sm_90.cubin" in cuobjdump("-lelf", fatbin_in(tmp_path / "model.so"))
 
     subprocess.run([sys.executable, TESTS / "emulate", *script, "run", tmp_path], env=variables, check=True)
     np.testing.assert_array_equal(np.load(tmp_path / "cuda.npy"), np.load(tmp_path / "cpu.npy"))
@@ -74,12 +75,12 @@ def test_missing_tools_are_named(monkeypatch, tmp_path):
         native.libraries(None)
     monkeypatch.setattr(toolkit, "find_nvcc", lambda: None)
     with pytest.raises(RelayqError, match="needs nvcc"):
-        toolkit.compile_kernels("", "sm_75")
+        toolkit.compile_kernels("", ["sm_75"])
 
 
 def test_an_architecture_that_nvcc_lacks_is_named():
     with pytest.raises(RelayqError, match="cannot compile for sm_13"):
-        toolkit.compile_kernels("", "sm_13")
+        toolkit.compile_kernels("", ["sm_13"])
 
 
 @pytest.mark.relay
@@ -136,13 +137,57 @@ def test_gpu_tensors_go_in_and_out_through_dlpack(exported):
     once = model(tir.to_device(x, tvm.cuda()))
     twice = model(once)
     assert once.__dlpack_device__() == (2, 0)
-    take = tvm.nd.from_dlpack if stock.RELAY else tvm.runtime.from_dlpack
-    np.testing.assert_array_equal(take(once).numpy(), expected_for(x))
-    np.testing.assert_array_equal(take(twice).numpy(), expected_for(expected_for(x)))
+    np.testing.assert_array_equal(read(once), expected_for(x))
+    np.testing.assert_array_equal(read(twice), expected_for(expected_for(x)))
     with pytest.raises(RelayqError, match="must have shape"):
         model(tir.to_device(x[0], tvm.cuda()))
     with pytest.raises(RelayqError, match="must be float32"):
         model(tir.to_device(x.astype("int32"), tvm.cuda()))
+
+
+def read(tensor):
+    return (tvm.nd.from_dlpack if stock.RELAY else tvm.runtime.from_dlpack)(tensor).numpy()
+
+
+@only_emulated
+def test_steady_calls_allocate_nothing_and_wait_only_for_the_host(exported):
+    model, x = relayq.load(exported), whole_numbers(0)
+    on_gpu = tir.to_device(x, tvm.cuda())
+    model(x), model(on_gpu)
+    assert slow_calls(lambda: all(model(on_gpu) for _ in range(1000))) == {}
+    assert slow_calls(lambda: [model(x) for _ in range(3)]) == {"wait": 3}
+
+
+def test_a_result_keeps_its_memory_while_another_library_has_it(exported):
+    model, take = relayq.load(exported), tvm.nd.from_dlpack if stock.RELAY else tvm.runtime.from_dlpack
+    taken = [take(model(tir.to_device(whole_numbers(seed), tvm.cuda()))) for seed in range(3)]
+    del model
+    for seed, tensor in enumerate(taken):
+        np.testing.assert_array_equal(tensor.numpy(), expected_for(whole_numbers(seed)))
+
+
+def test_calls_run_on_the_callers_stream(exported):
+    model, x, stream = relayq.load(exported), whole_numbers(0), ctypes.c_void_p()
+    with toolkit.on_gpu(0):
+        toolkit.call_driver("cuStreamCreate", ctypes.byref(stream), 1)
+    with relayq.cuda_stream(stream.value):
+        on_host, on_gpu = model(x), model(tir.to_device(x, tvm.cuda()))
+    np.testing.assert_array_equal(on_host, expected_for(x))
+    np.testing.assert_array_equal(read(model(on_gpu)), expected_for(on_host))
+    with pytest.raises(RelayqError, match="not a CUDA stream"), relayq.cuda_stream("main"):
+        model(x)
+
+
+@only_emulated
+def test_a_module_runs_on_any_gpu(exported):
+    model, x = relayq.load(exported, gpu=1), whole_numbers(0)
+    result = model(tir.to_device(x, tvm.cuda(1)))
+    assert result.__dlpack_device__() == (2, 1)
+    np.testing.assert_array_equal(read(result), expected_for(x))
+    with pytest.raises(RelayqError, match="on GPU 0"):
+        model(tir.to_device(x, tvm.cuda(0)))
+    with pytest.raises(RelayqError, match="no GPU 2"):
+        relayq.load(exported, gpu=2)
 
 
 def test_a_module_may_be_loaded_again_as_its_first_load_goes(exported):
@@ -164,7 +209,7 @@ def test_first_calls_from_several_threads_all_record_graphs(exported):
 
 @only_emulated
 def test_the_callers_gpu_stays_current(exported):
-    other, current = ctypes.c_void_p(1), ctypes.c_void_p()
+    other, current = ctypes.c_void_p(2), ctypes.c_void_p()
     toolkit.call_driver("cuCtxSetCurrent", other)
     relayq.load(exported)(whole_numbers(0))
     toolkit.call_driver("cuCtxGetCurrent", ctypes.byref(current))

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from chains import random_chain
-from gpus import check, counted, in_network, planned, random_knobs, run, runnable
+from gpus import DP4A, check, counted, in_network, planned, random_knobs, run, runnable
 from graphs import assert_close, conv, graph_of, random_conv, random_inputs, requantized
 from kernels.test_cpu_kernels import OTHERS, mobile_block, seeds
 
@@ -33,13 +33,13 @@ def aligned_conv(rng):
     return graph_of(sums if rng.random() < 0.5 else requantized(rng, sums))
 
 
-def check_with_random_knobs(rng, graph, arch):
+def check_with_random_knobs(rng, graph, arch, **fixed):
     """The defaults agree with the reference, and other knobs with the defaults to the bit."""
     inputs, compiled = random_inputs(rng, graph), compile_graph(graph, target=runnable(arch))
     (expected,), node = compiled(*inputs), compiled.graph.outputs[0]
     assert_close(expected, evaluate(graph, *inputs)[0])
     kernel = node.attrs["kernel"]
-    compiled.functions[node] = compile_kernel(kernel, runnable(arch), random_knobs(rng, kernel))
+    compiled.functions[node] = compile_kernel(kernel, runnable(arch), random_knobs(rng, kernel, fixed))
     launches = counted(lambda: np.testing.assert_array_equal(compiled(*inputs)[0], expected))
     # With a ragged last filter, nvcc narrows 128-bit reads. They take no more passes, but count as conflicts.
     if kernel.layer.shape[-1] // kernel.layer.core.groups % 4 == 0:
@@ -50,14 +50,73 @@ def check_with_random_knobs(rng, graph, arch):
 @pytest.mark.parametrize("seed", seeds(1, 6))
 def test_random_convs_and_knobs(seed):
     rng = np.random.default_rng(seed)
-    check_with_random_knobs(rng, random_conv(rng, depthwise=seed % 3 == 2), arch=(75, 80)[seed % 2])
+    check_with_random_knobs(rng, random_conv(rng, depthwise=seed % 3 == 2), arch=(DP4A, 80, 75, 80)[seed % 4])
 
 
 @pytest.mark.parametrize("seed", seeds(1, 4))
 def test_random_aligned_convs_and_knobs(seed):
     rng = np.random.default_rng(seed)
-    kernel = check_with_random_knobs(rng, aligned_conv(rng), arch=(80, 75)[seed % 2])
-    assert kernel.name == ("cuda.conv2d_mma", "cuda.conv2d_nchwc_dp4a")[seed % 2]
+    kernel = check_with_random_knobs(rng, aligned_conv(rng), arch=(80, DP4A, 75, 90)[seed % 4])
+    assert kernel.name == ("cuda.conv2d_nchwc_dp4a" if seed % 4 == 1 else "cuda.conv2d_mma")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(4))
+def test_a_row_of_the_window_shares_one_tile(seed):
+    rng, (arch, width, before, stride) = (
+        np.random.default_rng(seed),
+        [(90, 3, 1, 1), (75, 3, 1, 2), (80, 5, 1, 1), (86, 2, 0, 1)][seed],
+    )
+    x = b.placeholder("x", (2, 9, int(rng.integers(3, 12)), 48 * stride), ("uint8", "int8")[seed % 2])
+    window = {"strides": (stride, 1), "padding": [(1, 1), (before, width - 1 - before)]}
+    graph = graph_of(requantized(rng, conv(rng, x, 48, (3, width), stride, **window), dtype=x.dtype))
+    assert check_with_random_knobs(rng, graph, arch, reuse=width).space()["reuse"] == (0, width)
+
+
+@pytest.mark.slow
+def test_tiles_beyond_48_kib():
+    rng = np.random.default_rng(0)
+    graph = graph_of(requantized(rng, conv(rng, b.placeholder("x", (1, 64, 64, 128), "uint8"), 512, (1, 1))))
+    tiles = {
+        "mma": 1,
+        "rows": 4,
+        "columns": 16,
+        "down": 32,
+        "across": 8,
+        "slices": 1,
+        "unroll": 8,
+        "stages": 3,
+    }
+    check_with_random_knobs(rng, graph, 86, **tiles)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("arch", [75, 80, 86])
+def test_codes_saturate_and_round_to_even(arch):
+    x = b.placeholder("x", (2, 8))
+    values = np.float32(
+        [
+            -np.inf,
+            -3e9,
+            -128.5,
+            -127.5,
+            -0.5,
+            0.5,
+            1.5,
+            2.5,
+            3.4,
+            126.5,
+            127.5,
+            254.5,
+            255.5,
+            4e4,
+            3e9,
+            np.inf,
+        ]
+    )
+    found = run(graph_of(b.narrow(x, "uint8"), b.narrow(x, "int8")), arch, [values.reshape(2, 8)])
+    for codes, least in zip(found, (0, -128), strict=True):
+        np.testing.assert_array_equal(codes.ravel(), np.rint(values).clip(least, least + 255))
 
 
 @pytest.mark.parametrize("seed", seeds(1, 5))
@@ -85,7 +144,7 @@ def test_every_width_of_block(channels):
     depthwise = requantized(rng, conv(rng, grouped, channels, (3, 3), channels, **PADDED))
     graph = graph_of(c.mean(b.dequantize(depthwise, 0.1), [1, 2]), in_network(b.concat([depthwise, wide], 3)))
     inputs = random_inputs(rng, graph)
-    for found, expected in zip(run(graph, 75, inputs), compile_graph(graph)(*inputs), strict=True):
+    for found, expected in zip(run(graph, DP4A, inputs), compile_graph(graph)(*inputs), strict=True):
         np.testing.assert_array_equal(found, expected)
 
 
@@ -102,7 +161,7 @@ def test_other_layers():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("arch", [75, 80])
+@pytest.mark.parametrize("arch", [DP4A, 75, 90])
 def test_packed_networks_equal_the_cpu_to_the_bit(arch):
     rng = np.random.default_rng(0)
     block = mobile_block(rng)
@@ -133,7 +192,7 @@ def test_groups_of_any_size():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("arch", [60, 75, 80])
+@pytest.mark.parametrize("arch", [60, DP4A, 75, 80])
 def test_extreme_products_are_exact(arch):
     weights = b.const(np.full((8, 1, 1, 32), -128, "int8"))
     sources = [b.placeholder(dtype, (1, 4, 4, 32), dtype) for dtype in ("uint8", "int8")]

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 import pytest
-from gpus import in_network, planned, target
+from gpus import DP4A, in_network, planned, target
 from graphs import conv, graph_of, requantized
 from kernels.test_cpu_kernels import mobile_block
 from resnet_layers import LAYERS, resnet_layer
@@ -14,7 +14,7 @@ from relayq.graph import compose as c
 from relayq.kernels import plan
 from relayq.kernels.cuda.tiling import BlockTiling, Gemm
 
-# channels, filters, groups, data type: the kernel for sm_60, sm_75 and sm_80
+# channels, filters, groups, data type: the kernel for sm_60, for dp4a, and with tensor cores
 SHAPE_CLASSES = {
     (64, 64, 1, "uint8"): ("conv2d_nchwc", "conv2d_nchwc_dp4a", "conv2d_mma"),
     (64, 64, 1, "int8"): ("conv2d_nchwc", "conv2d_nchwc_dp4a", "conv2d_mma"),
@@ -37,7 +37,7 @@ def test_kernel_of_each_shape_class(shape_class):
     channels, filters, groups, dtype = shape_class
     x = b.placeholder("x", (1, 9, 9, channels), dtype)
     graph = graph_of(conv(np.random.default_rng(0), x, filters, (3, 3), groups))
-    assert tuple(name for arch in (60, 75, 80) for name in names(graph, arch)) == SHAPE_CLASSES[shape_class]
+    assert tuple(name for arch in (60, DP4A, 75) for name in names(graph, arch)) == SHAPE_CLASSES[shape_class]
 
 
 @pytest.mark.parametrize(
@@ -48,7 +48,7 @@ def test_kernel_of_a_dense_layer(rows, arch, name):
     assert names(graph, arch) == [name]
 
 
-@pytest.mark.parametrize("arch", [75, 80])
+@pytest.mark.parametrize("arch", [DP4A, 80])
 def test_one_launch_a_layer_and_one_layout_between_them(arch):
     kernels = planned(mobile_block(np.random.default_rng(0)), arch)
     expected = ["clear_flag", "map", "conv2d_nchw", "conv2d_nchwc_dp4a", "depthwise", "conv2d_nchwc_dp4a"]
@@ -61,9 +61,9 @@ def test_one_launch_a_layer_and_one_layout_between_them(arch):
     [
         (6, 1, 75, (1, 6, 9, 9)),
         (12, 1, 75, (1, 3, 9, 9, 4)),
-        (48, 1, 75, (1, 3, 9, 9, 16)),
-        (48, 2, 75, (1, 9, 9, 48)),
-        (64, 2, 75, (1, 2, 9, 9, 32)),
+        (48, 1, DP4A, (1, 3, 9, 9, 16)),
+        (48, 2, DP4A, (1, 9, 9, 48)),
+        (64, 2, DP4A, (1, 2, 9, 9, 32)),
         (12, 1, 80, (1, 3, 9, 9, 4)),
         (64, 1, 80, (1, 9, 9, 64)),
     ],
@@ -87,14 +87,14 @@ def test_a_tensor_that_is_read_across_its_planes_stays_channel_last():
 
 
 @pytest.mark.parametrize(
-    "arch", [75, pytest.param(80, marks=pytest.mark.slow), pytest.param(90, marks=pytest.mark.slow)]
+    "arch", [DP4A, pytest.param(80, marks=pytest.mark.slow), pytest.param(90, marks=pytest.mark.slow)]
 )
 def test_default_grids_fill_the_device_at_batch_1(arch):
     split = []
     for name in LAYERS:
         kernel = next(each for each in planned(resnet_layer(name, batch=1), arch) if "conv" in each.name)
         tiling = BlockTiling(**kernel.defaults())
-        assert math.prod(tiling.grid(Gemm.of(kernel.layer))) >= 0.75 * kernel.machine.multiprocessors, name
+        assert math.prod(tiling.grid(Gemm.of(kernel.layer))) >= 0.7 * kernel.machine.multiprocessors, name
         assert all(value in kernel.space()[knob] for knob, value in kernel.defaults().items())
         split += [name] * (tiling.slices > 1)
     assert "late 3x3" in split

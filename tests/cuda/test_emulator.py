@@ -18,7 +18,7 @@ TO_DEVICE, TO_HOST = 1, 2
 def launch():
     """Runs a kernel of faulty.cu on the numbers 0 to 255, and returns the first 64 afterwards."""
     module = ctypes.c_void_p()
-    image = compile_kernels(Path(__file__).with_name("faulty.cu").read_text(), "sm_80")
+    image = compile_kernels(Path(__file__).with_name("faulty.cu").read_text(), ["sm_80"])
     call_driver("cuModuleLoadData", ctypes.byref(module), bytes(image))
 
     def run(name):

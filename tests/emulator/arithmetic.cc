@@ -199,6 +199,13 @@ Action DecodeComparison(const Statement& s) {
 }
 
 Action DecodeConversion(const Statement& s) {
+  if (s.Has("tf32") && s.Has("rna"))
+    return Lanewise(s, OF(u64(std::isfinite(ToReal<float>(a)) ? (a + 0x1000) & kTf32Bits : a)));
+  if (s.Has("pack") && s.types[0].bits == 8) {  // The first operand goes above the second, and the third above both.
+    const int least = s.types[0].kind == 's' ? -128 : 0;
+    auto byte = [=](int32_t value) { return u64(uint8_t(std::clamp(value, least, least + 255))); };
+    return Lanewise(s, OF(c << 16 | byte(a) << 8 | byte(b)));
+  }
   if (s.types.size() != 2 || s.Has("pack") || s.Has("relu")) return {};
   const Type to = s.types[0], from = s.types[1];
   const __int128 most = LowBits(to.bits - (to.kind == 's')), least = to.kind == 's' ? -most - 1 : 0;

@@ -1,4 +1,6 @@
 // Instructions in which the lanes of a warp exchange registers.
+#include <bit>
+
 #include "machine.h"
 
 namespace emulator {
@@ -24,31 +26,41 @@ Action DecodeShuffle(const Statement& s) {
   };
 }
 
-// D = A B + C on 8-bit operands, with the fragment layouts of the PTX manual for m16n8k32.
+// D = A B + C, with the fragment layouts of the PTX manual. A register of A or B holds a word of a matrix of 8
+// rows by 4 words. A's come row by row within each step along the sum: m8n8k16 has one, and the others four.
 Action DecodeMma(const Statement& s) {
-  if (!s.Has("m16n8k32") || s.Has("satfinite") || s.types.size() != 4 || s.types[1].bits != 8) return {};
-  return [s](Warp& warp, Mask mask) {
+  const bool is_float = s.Has("m16n8k8") && s.Has("tf32");
+  const bool is_bytes = (s.Has("m16n8k32") || s.Has("m8n8k16")) && s.types.size() == 4 && s.types[1].bits == 8;
+  if (!(is_float || is_bytes) || s.Has("satfinite")) return {};
+  return [s, is_float](Warp& warp, Mask mask) {
     if (mask != kAllLanes) throw Fault("not every lane of the warp arrived");
     auto fragment = [&](int operand, int i) -> Register& { return warp[s.operands[operand].registers[i]]; };
-    auto unpack = [](Type type, uint64_t word, int16_t* row) {
-      for (int i = 0; i < 4; ++i) row[i] = type.Widen(word >> 8 * i);
-    };
-    int16_t a[16][32], b[8][32];
-    for (int lane = 0; lane < kLanes; ++lane) {
-      const int row = lane / 4, k = lane % 4 * 4;
-      for (int i = 0; i < 4; ++i)
-        unpack(s.types[1], fragment(1, i)[lane], &a[row + i % 2 * 8][k + i / 2 * 16]);
-      for (int i = 0; i < 2; ++i) unpack(s.types[2], fragment(2, i)[lane], &b[row][k + i * 16]);
-    }
-    Register sums[4];
-    for (int i = 0; i < 4; ++i) {
+    const int steps = s.operands[2].registers.size(), halves = s.operands[0].registers.size() / 2;
+    auto multiply = [&]<class Sum, class Element, int kPerWord>(auto element) {
+      Element a[16][8 * kPerWord] = {}, b[8][8 * kPerWord] = {};
       for (int lane = 0; lane < kLanes; ++lane) {
-        int sum = 0;
-        for (int k = 0; k < 32; ++k) sum += a[lane / 4 + i / 2 * 8][k] * b[lane % 4 * 2 + i % 2][k];
-        sums[i][lane] = fragment(3, i)[lane] + sum;
+        for (int i = 0; i < steps * kPerWord; ++i) {
+          const int step = i / kPerWord, part = i % kPerWord, k = (step * 4 + lane % 4) * kPerWord + part;
+          b[lane / 4][k] = element(2, fragment(2, step)[lane], part);
+          for (int half = 0; half < halves; ++half)
+            a[half * 8 + lane / 4][k] = element(1, fragment(1, step * halves + half)[lane], part);
+        }
       }
-    }
-    for (int i = 0; i < 4; ++i) fragment(0, i) = sums[i];
+      Register sums[4];
+      for (int i = 0; i < 2 * halves; ++i) {
+        for (int lane = 0; lane < kLanes; ++lane) {
+          Sum sum = 0;
+          for (int k = 0; k < 8 * kPerWord; ++k) sum += a[lane / 4 + i / 2 * 8][k] * b[lane % 4 * 2 + i % 2][k];
+          sums[i][lane] = std::bit_cast<uint32_t>(std::bit_cast<Sum>(uint32_t(fragment(3, i)[lane])) + sum);
+        }
+      }
+      for (int i = 0; i < 2 * halves; ++i) fragment(0, i) = sums[i];
+    };
+    if (is_float)
+      return multiply.template operator()<float, float, 1>(
+          [](int, uint32_t word, int) { return std::bit_cast<float>(word & kTf32Bits); });
+    multiply.template operator()<uint32_t, int16_t, 4>(
+        [&](int operand, uint64_t word, int part) { return s.types[operand].Widen(word >> 8 * part); });
   };
 }
 

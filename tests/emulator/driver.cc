@@ -21,6 +21,7 @@ struct CUmod_st {
   std::map<std::string, Kernel> kernels;
 };
 struct CUgraph_st {
+  int device = 0;
   std::vector<std::function<void()>> steps;
 };
 struct CUgraphExec_st : CUgraph_st {};
@@ -34,6 +35,7 @@ struct CUevent_st {
 
 namespace {
 
+constexpr int kDevices = 2;
 constexpr size_t kMemoryBytes = 16ull << 30;
 constexpr int kMaxDynamicShared = 99 << 10;  // The least of any GPU from sm_80 on.
 
@@ -77,23 +79,46 @@ Field Read(const char* bytes) {
   return field;
 }
 
+int Architecture() {
+  int arch = 75;
+  if (const char* name = std::getenv("EMULATE_ARCH")) std::sscanf(name, "sm_%d", &arch);
+  return arch;
+}
+
 // A fatbin is a 16-byte header and then entries, each with its own header and a payload of SASS or PTX.
+// This takes the newest PTX that the device can run, or else the oldest.
 std::string PtxOf(const char* image) {
   constexpr uint32_t kFatbinMagic = 0xBA55ED50, kPtxKind = 1, kLz4 = 0x2000, kZstd = 0x8000;
   if (image[0] == '/') return image;  // PTX as text starts with a comment.
+  std::map<int, const char*> by_architecture;
   if (Read<uint32_t>(image) == kFatbinMagic) {
     const char *entry = image + Read<uint16_t>(image + 6), *end = entry + Read<uint64_t>(image + 8);
     for (; entry < end; entry += Read<uint32_t>(entry + 4) + Read<uint64_t>(entry + 8)) {
-      const char* payload = entry + Read<uint32_t>(entry + 4);
-      const uint64_t flags = Read<uint64_t>(entry + 40);
-      if (Read<uint16_t>(entry) != kPtxKind || flags & kLz4) continue;
-      if (!(flags & kZstd)) return {payload, Read<uint64_t>(entry + 8)};
-      std::string ptx(Read<uint64_t>(entry + 56), '\0');
-      if (ZSTD_decompress(ptx.data(), ptx.size(), payload, Read<uint32_t>(entry + 16)) <= ptx.size())
-        return ptx;
+      if (Read<uint16_t>(entry) == kPtxKind && !(Read<uint64_t>(entry + 40) & kLz4))
+        by_architecture[Read<uint32_t>(entry + 28)] = entry;
     }
   }
-  throw Fault("the module holds no PTX from CUDA 13");
+  if (by_architecture.empty()) throw Fault("the module holds no PTX from CUDA 13");
+  auto too_new = by_architecture.upper_bound(Architecture());
+  const char* entry = (too_new == by_architecture.begin() ? too_new : --too_new)->second;
+  const char* payload = entry + Read<uint32_t>(entry + 4);
+  if (!(Read<uint64_t>(entry + 40) & kZstd)) return {payload, Read<uint64_t>(entry + 8)};
+  std::string ptx(Read<uint64_t>(entry + 56), '\0');
+  if (ZSTD_decompress(ptx.data(), ptx.size(), payload, Read<uint32_t>(entry + 16)) > ptx.size())
+    throw Fault("the module's PTX is damaged");
+  return ptx;
+}
+
+// With EMULATE_CALLS=FILE, each call that allocates, frees or waits appends its name to FILE.
+void Note(const char* call) {
+  if (const char* path = std::getenv("EMULATE_CALLS")) std::ofstream(path, std::ios::app) << call << '\n';
+}
+
+// The device of the current context.
+int CurrentDevice() { return current_context ? reinterpret_cast<intptr_t>(current_context) - 1 : 0; }
+
+void RequireDevice(int device, const char* what) {
+  if (device != CurrentDevice()) throw Fault(std::string(what) + " belongs to another device");
 }
 
 // With EMULATE_COUNTERS=FILE, each launch appends a line of JSON to FILE.
@@ -152,28 +177,32 @@ cudaError_t Destroy(Object* object) {
 #pragma GCC visibility push(default)
 extern "C" {
 
-// ---- The device: a small sm_75, or the architecture in EMULATE_ARCH. Modules of any architecture run. ----
+// ---- Two devices: small sm_75s, or as EMULATE_ARCH says. Modules of any architecture run. ----
 
 CUresult cuInit(unsigned) { return CUDA_SUCCESS; }
-CUresult cuDevicePrimaryCtxRetain(CUcontext* context, CUdevice) { return Answer<CUresult>(context, nullptr); }
+CUresult cuDeviceGetCount(int* count) { return Answer<CUresult>(count, kDevices); }
+CUresult cuDevicePrimaryCtxRetain(CUcontext* context, CUdevice device) {
+  return Answer<CUresult>(context, reinterpret_cast<CUcontext>(intptr_t(device) + 1));
+}
+CUresult cuCtxGetDevice(CUdevice* device) { return Answer<CUresult>(device, CurrentDevice()); }
 CUresult cuCtxSetCurrent(CUcontext context) { return Answer<CUresult>(&current_context, context); }
 CUresult cuCtxGetCurrent(CUcontext* context) { return Answer<CUresult>(context, current_context); }
 CUresult cuDeviceGetName(char* name, int capacity, CUdevice) {
   std::snprintf(name, capacity, "CPU emulator");
   return CUDA_SUCCESS;
 }
-cudaError_t cudaGetDeviceCount(int* count) { return Answer(count, 1); }
-cudaError_t cudaGetDevice(int* device) { return Answer(device, 0); }
+cudaError_t cudaGetDeviceCount(int* count) { return Answer(count, kDevices); }
+cudaError_t cudaGetDevice(int* device) { return Answer(device, CurrentDevice()); }
 cudaError_t cudaSetDevice(int device) {
-  return device ? cudaErrorInvalidDevice : cudaError_t(cuCtxSetCurrent(nullptr));
+  if (device < 0 || device >= kDevices) return cudaErrorInvalidDevice;
+  return cudaError_t(cuDevicePrimaryCtxRetain(&current_context, device));
 }
 cudaError_t cudaMemGetInfo(size_t* free, size_t* total) { return Answer(free, *total = kMemoryBytes); }
 cudaError_t cudaGetDeviceProperties(cudaDeviceProp* properties, int) {
   return Answer(properties, cudaDeviceProp{.totalGlobalMem = kMemoryBytes});
 }
 cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int) {
-  int arch = 75;
-  if (const char* name = std::getenv("EMULATE_ARCH")) std::sscanf(name, "sm_%d", &arch);
+  const int arch = Architecture();
   std::map<cudaDeviceAttr, int> values = {{cudaDevAttrComputeCapabilityMajor, arch / 10},
                                           {cudaDevAttrComputeCapabilityMinor, arch % 10},
                                           {cudaDevAttrMaxThreadsPerBlock, 1024},
@@ -185,6 +214,9 @@ cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int) {
                                           {cudaDevAttrMultiProcessorCount, 1},
                                           {cudaDevAttrWarpSize, kLanes}};
   return Answer(value, values[attribute]);
+}
+CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute attribute, CUdevice device) {
+  return CUresult(cudaDeviceGetAttribute(value, cudaDeviceAttr(attribute), device));
 }
 
 // ---- Errors: whatever the code, the text is that of the last fault. ----
@@ -199,7 +231,10 @@ cudaError_t cudaPeekAtLastError() { return cudaSuccess; }
 // ---- Modules and launches ----
 
 CUresult cuModuleLoadData(CUmodule* module, const void* image) {
-  return Guarded<CUresult>([&] { *module = new CUmod_st{ParsePtx(PtxOf(static_cast<const char*>(image)))}; });
+  return Guarded<CUresult>([&] {
+    *module = new CUmod_st{ParsePtx(PtxOf(static_cast<const char*>(image)))};
+    for (auto& [name, kernel] : (*module)->kernels) kernel.device = CurrentDevice();
+  });
 }
 CUresult cuModuleUnload(CUmodule module) { return CUresult(Destroy(module)); }
 CUresult cuModuleGetFunction(CUfunction* function, CUmodule module, const char* name) {
@@ -219,6 +254,7 @@ CUresult cuLaunchKernel(CUfunction function, unsigned grid_x, unsigned grid_y, u
     Launch launch{
         reinterpret_cast<Kernel*>(function), {grid_x, grid_y, grid_z}, {block_x, block_y, block_z}, shared};
     CheckLimits(launch);
+    RequireDevice(launch.kernel->device, "this kernel");
     for (auto [start, bytes] : launch.kernel->parameters) {
       launch.parameters.resize(start + bytes);
       std::memcpy(&launch.parameters[start], *arguments++, bytes);
@@ -237,16 +273,19 @@ CUresult cuLaunchKernelEx(const CUlaunchConfig* config, CUfunction function, voi
 cudaError_t cudaMalloc(void** pointer, size_t bytes) {
   return Guarded<cudaError_t>([&] {
     RefuseDuringCapture("cudaMalloc");
+    Note("allocate");
     *pointer = reinterpret_cast<void*>(DeviceAllocate(bytes));
   });
 }
 cudaError_t cudaFree(void* pointer) {
   return Guarded<cudaError_t>([&] {
     RefuseDuringCapture("cudaFree");
+    Note("free");
     if (pointer) DeviceFree(reinterpret_cast<uint64_t>(pointer));
   });
 }
 cudaError_t cudaMallocHost(void** pointer, size_t bytes) {
+  Note("allocate");
   return Answer(pointer, std::aligned_alloc(256, bytes));
 }
 cudaError_t cudaFreeHost(void* pointer) {
@@ -267,6 +306,14 @@ CUresult cuMemcpyDtoDAsync(CUdeviceptr to, CUdeviceptr from, size_t bytes, CUstr
   return CUresult(cudaMemcpyAsync(reinterpret_cast<void*>(to), reinterpret_cast<void*>(from), bytes,
                                   cudaMemcpyDeviceToDevice, stream));
 }
+CUresult cuMemcpyHtoDAsync(CUdeviceptr to, const void* from, size_t bytes, CUstream stream) {
+  return CUresult(cudaMemcpyAsync(reinterpret_cast<void*>(to), from, bytes, cudaMemcpyHostToDevice, stream));
+}
+CUresult cuMemcpyDtoHAsync(void* to, CUdeviceptr from, size_t bytes, CUstream stream) {
+  return CUresult(cudaMemcpyAsync(to, reinterpret_cast<void*>(from), bytes, cudaMemcpyDeviceToHost, stream));
+}
+CUresult cuMemAllocHost(void** pointer, size_t bytes) { return CUresult(cudaMallocHost(pointer, bytes)); }
+CUresult cuMemFreeHost(void* pointer) { return CUresult(cudaFreeHost(pointer)); }
 
 // ---- Streams, events and graphs ----
 
@@ -277,6 +324,7 @@ cudaError_t cudaStreamWaitEvent(cudaStream_t, cudaEvent_t, unsigned) { return cu
 cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
   return Guarded<cudaError_t>([&] {
     if (IsCapturing(stream)) RefuseDuringCapture("cudaStreamSynchronize");
+    Note("wait");
   });
 }
 
@@ -290,12 +338,19 @@ cudaError_t cudaEventElapsedTime(float* milliseconds, cudaEvent_t start, cudaEve
   return Answer(milliseconds, std::chrono::duration<float, std::milli>(end->time - start->time).count());
 }
 
+CUresult cuEventCreate(CUevent* event, unsigned) { return CUresult(cudaEventCreate(event)); }
+CUresult cuEventDestroy(CUevent event) { return CUresult(Destroy(event)); }
+CUresult cuEventRecord(CUevent event, CUstream stream) { return CUresult(cudaEventRecord(event, stream)); }
+CUresult cuEventQuery(CUevent) { return CUDA_SUCCESS; }
+CUresult cuEventSynchronize(CUevent) { return CUresult(cudaStreamSynchronize(nullptr)); }
+CUresult cuStreamWaitEvent(CUstream, CUevent, unsigned) { return CUDA_SUCCESS; }
+CUresult cuStreamSynchronize(CUstream stream) { return CUresult(cudaStreamSynchronize(stream)); }
 CUresult cuStreamCreate(CUstream* stream, unsigned) { return CUresult(cudaStreamCreate(stream)); }
 CUresult cuStreamDestroy(CUstream stream) { return CUresult(Destroy(stream)); }
 CUresult cuStreamBeginCapture(CUstream stream, CUstreamCaptureMode mode) {
   return Guarded<CUresult>([&] {
     if (!IsCreated(stream) || stream->capture) throw Fault("this stream cannot be captured");
-    stream->capture = std::make_unique<CUgraph_st>();
+    stream->capture = std::make_unique<CUgraph_st>(CurrentDevice());
     open_captures += stream->is_strict = mode != CU_STREAM_CAPTURE_MODE_RELAXED;
   });
 }
@@ -311,6 +366,7 @@ CUresult cuGraphInstantiateWithFlags(CUgraphExec* executable, CUgraph graph, uns
 }
 CUresult cuGraphLaunch(CUgraphExec executable, CUstream stream) {
   return Guarded<CUresult>([&] {
+    RequireDevice(executable->device, "this graph");
     for (const auto& step : executable->steps) Submit(stream, step);
   });
 }

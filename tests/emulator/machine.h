@@ -15,6 +15,7 @@ namespace emulator {
 
 constexpr int kLanes = 32;
 constexpr uint8_t kPoison = 0xCD;  // Fills memory that nothing has written yet.
+constexpr uint32_t kTf32Bits = 0xFFFFE000;
 
 using Mask = uint32_t;  // One bit a lane.
 constexpr Mask kAllLanes = ~0u;
@@ -89,6 +90,7 @@ struct Kernel {
   std::vector<Span> parameters, shared;
   std::vector<std::pair<int, uint64_t>> constants;
   int registers = kFirstRegister;
+  int device = 0;
   uint32_t local_bytes = 0;
   uint32_t max_threads = 1024;
   uint32_t max_dynamic_shared = 48 << 10;

@@ -128,6 +128,21 @@ Action DecodeStore(const Statement& s) {
   });
 }
 
+// Lanes and blocks run one at a time, so a plain update is atomic.
+Action DecodeAtomic(const Statement& s) {
+  if (s.opcode != "atom" || s.types[0].bits != 32 || !(s.Has("max") || s.Has("min"))) return {};
+  const Access access(SpaceOf(s), s.operands[1], 4, true);
+  return [=, type = s.types[0], is_max = s.Has("max")](Warp& warp, Mask mask) {
+    auto places = access.Locate(warp, mask);
+    ForLanes(mask, [&](int lane) {
+      uint32_t& word = *reinterpret_cast<uint32_t*>(places[lane]);
+      const int64_t before = type.Widen(word), offered = type.Widen(warp[s[2]][lane]);
+      word = is_max ? std::max(before, offered) : std::min(before, offered);
+      warp[s[0]][lane] = before;
+    });
+  };
+}
+
 Action DecodeAddressConversion(const Statement& s) {
   const Space space = SpaceOf(s);
   const uint64_t tag = space == Space::kShared ? kSharedTag : space == Space::kLocal ? kLocalTag : 0;
@@ -193,7 +208,7 @@ Action DecodeMemory(const Statement& s) {
   if (s.opcode == "cvta") return DecodeAddressConversion(s);
   if (s.opcode == "ldmatrix") return DecodeLoadMatrix(s);
   if (s.opcode == "cp") return DecodeAsyncCopy(s);
-  return {};
+  return DecodeAtomic(s);
 }
 
 uint64_t DeviceAllocate(size_t bytes) {

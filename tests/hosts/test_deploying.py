@@ -107,7 +107,7 @@ try:
     executor.run()
 except (RuntimeError, ValueError) as error:
     sys.exit(str(error))
-numpy.save("logits.npy", executor.outputs()[1])
+numpy.save("logits.npy", executor.read(executor.results()[1]))
 """
 
 

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import tvm
+from gpus import runnable
 from graphs import assert_close, graph_of, random_inputs
 from packed_graphs import LOOKUPS, PRODUCTS, lookup, product, random_packed
 
@@ -15,6 +16,7 @@ from relayq.kernels import tir
 from relayq.kernels.cpu.isa import Cpu, machine_for
 from relayq.kernels.jit import compile_graph, compile_kernel, native_target
 from relayq.kernels.kernel import Kernel
+from relayq.quantizer.compress.guard import Arithmetic
 
 CASES = [(product, case) for case in PRODUCTS] + [(lookup, case) for case in LOOKUPS]
 # CPUs round the data to 16 bits.
@@ -56,7 +58,35 @@ def test_cuda(make, case):
     target = tvm.target.Target({"kind": "cuda", "arch": "sm_80" if case[1] == 8 else "sm_75"})
     kernel = check(make(np.random.default_rng(0), *case), target, tolerance=2e-6).attrs["kernel"]
     if make is product:
-        assert kernel.name == ("cuda.packed_gemv" if case[0][-1] == 1 else "cuda.packed_gemm")
+        assert (kernel.name == "cuda.packed_gemv") == (case[0][-1] == 1)
+
+
+@pytest.mark.cuda
+@pytest.mark.slow
+@pytest.mark.parametrize("number", [1, 6])
+def test_many_tokens_run_on_tensor_cores(number):
+    kernel = check(product(np.random.default_rng(0), *PRODUCTS[number]), runnable(80), tolerance=5e-4).attrs[
+        "kernel"
+    ]
+    assert (kernel.name, kernel.space()["mma"]) == ("cuda.packed_mma", (1,))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("cpu", "number"), [("", 0), ("", 1), ("", 4), ("", 6), ("haswell", 6), ("x86-64", 1)]
+)
+def test_data_in_8_bits(cpu, number):
+    """On whole numbers with 127 in every run, rounding changes nothing."""
+    target = tvm.target.Target({"kind": "llvm", "mcpu": cpu}) if cpu else native_target()
+    if not tvm.target.codegen.target_has_features(list(machine_for(target).isa.features), native_target()):
+        pytest.skip(f"this CPU cannot run code for {cpu}")
+    rng = np.random.default_rng(0)
+    graph = Arithmetic(data_bits=8).applied(product(rng, *PRODUCTS[number]))
+    x, residual = random_inputs(rng, graph)
+    check(graph, target, [x, residual], tolerance=0.01)
+    x = rng.integers(-127, 128, x.shape).astype("float32")
+    x[..., ::8] = -127
+    check(graph, target, [x, residual], tolerance=1e-5)
 
 
 @pytest.mark.slow

@@ -10,7 +10,7 @@ import tvm
 import tvm.support.nvcc  # Registers TVM's own compile callback, which must not come after ours.
 import tvm_ffi
 
-from relayq.kernels.cuda.machine import architecture
+from relayq.kernels.cuda.machine import architectures
 from relayq.runtime.cuda import loader, toolkit
 
 _COMPILER = "tvm_callback_cuda_compile"
@@ -35,4 +35,4 @@ def register() -> None:
 
 def _compile(source: str) -> bytearray:
     # With no current target, this is a module that was exported as source and is being loaded.
-    return toolkit.compile_kernels(source, architecture(tvm.target.Target.current(allow_none=True)))
+    return toolkit.compile_kernels(source, architectures(tvm.target.Target.current(allow_none=True)))

@@ -8,7 +8,7 @@ from typing import Any
 import tvm
 from tvm.contrib import nvcc
 
-from relayq.kernels.cuda.machine import architecture
+from relayq.kernels.cuda.machine import architectures
 from relayq.runtime import installed
 from relayq.runtime.cuda import loader, native, toolkit
 
@@ -49,7 +49,7 @@ def _load_compiler() -> None:
 
 
 def _compile(source: str, target: Any) -> bytearray:
-    return toolkit.compile_kernels(source, architecture(target))
+    return toolkit.compile_kernels(source, architectures(target))
 
 
 def _build_module(module: Any, target: Any) -> Any:

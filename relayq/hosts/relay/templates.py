@@ -68,6 +68,7 @@ def emit_tuned(kernel: Kernel, inputs: Sequence[Any], target: Any, threaded: boo
 def report_task(node: Node) -> None:
     """Tell a running `extract_from_program` of a kernel. Its `ops=` may name the stock op of the layer."""
     extraction, kernel = autotvm.task.TaskExtractEnv.current, node.attrs["kernel"]
+    kernel = next(iter(kernel.alternatives), kernel)
     if not (extraction and extraction.tracing and is_tunable(kernel)):
         return
     stock = _STOCK_OPS.get(node.info.op, (f"nn.{node.info.op}",)) if node.info else ()

@@ -1,5 +1,7 @@
 """CUDA kernels: which one runs each layer. docs/cuda.md describes them."""
 
+import math
+
 from relayq.graph.layer import Layer
 from relayq.graph.node import Graph
 from relayq.graph.sizes import typical
@@ -11,6 +13,7 @@ from relayq.kernels.cuda.driver import next_ticket
 from relayq.kernels.cuda.layout import lay_out
 from relayq.kernels.cuda.machine import Gpu, machine_for
 from relayq.kernels.cuda.packed import PackedGather, PackedGemm, PackedGemv
+from relayq.kernels.cuda.ranges import measure_in_epilogues
 from relayq.kernels.cuda.refusals import report_refusals
 from relayq.kernels.cuda.rows import Rows
 from relayq.kernels.cuda.tiling import Gemm
@@ -54,11 +57,20 @@ def _dp4a(layer: Layer, gpu: Gpu) -> str:
 
 def _mma(layer: Layer, gpu: Gpu) -> str:
     if not gpu.has_mma:
-        return "8-bit tensor cores need sm_80"
+        return "8-bit tensor cores need sm_75, and to be wanted"
     gemm = Gemm.of(layer)
     suits = _depth(layer) % 16 == 0 and gemm.filters % 8 == 0 and typical(gemm.pixels) >= 16
     return "" if suits else "tensor cores take channels in 16s, filters in 8s and 16 pixels or more"
 
+
+def _float_mma(layer: Layer, gpu: Gpu) -> str:
+    """An architecture without the instruction runs the same kernel on fma."""
+    suits = gpu.has_mma and typical(math.prod(layer.shape[:-1])) >= 16 and layer.shape[-1] >= 16
+    return "" if suits else "tensor cores take 16 pixels and filters or more"
+
+
+# It rounds its operands to float16's precision, so it is only for a model that came in that type.
+FOR_FLOAT16 = ImplicitGemm("cuda.conv2d_half_mma", _float, _float_mma, mma=True)
 
 # The first that accepts a layer runs it.
 CANDIDATES = (
@@ -68,9 +80,11 @@ CANDIDATES = (
     Gather("cuda.gather", "gather"),
     PackedGather("cuda.packed_gather", "packed_gather"),
     PackedGemv("cuda.packed_gemv"),
+    PackedGemm("cuda.packed_mma", _float_mma, mma=True),
     PackedGemm("cuda.packed_gemm"),
     Windows("cuda.pool", "pool"),
     Windows("cuda.depthwise", "conv"),
+    FOR_FLOAT16,
     ImplicitGemm("cuda.dense_float", _float, _dense),
     ImplicitGemm("cuda.conv2d_float", _float),
     ImplicitGemm("cuda.dense_mma", _dense, _mma, mma=True),
@@ -84,8 +98,10 @@ CANDIDATES = (
 
 
 def finish(planned: Graph, gpu: Gpu) -> Graph:
-    return report_refusals(planned, gpu)
+    return report_refusals(measure_in_epilogues(planned, gpu), gpu)
 
 
 def arrange(graph: Graph, gpu: Gpu) -> Graph:
-    return lay_out(assign_generators(graph, CANDIDATES, gpu), gpu)
+    is_half = any(node.type and node.dtype == "float16" for node in (*graph.inputs, *graph.outputs))
+    candidates = [each for each in CANDIDATES if is_half or each is not FOR_FLOAT16]
+    return lay_out(assign_generators(graph, candidates, gpu), gpu)

@@ -3,16 +3,17 @@
 import math
 import operator
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import asdict, replace
+from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
 from relayq.errors import RelayqError
 from relayq.graph.layer import Layer
-from relayq.graph.node import Node
+from relayq.graph.node import Node, Window
 from relayq.graph.sizes import always_at_most, ceil_div, common_factor, is_open, typical
 from relayq.graph.view import View
-from relayq.kernels.builder import Builder, Memory, constant, unravel
+from relayq.kernels.builder import Builder, Memory, constant, divided, index, maximum, minimum, unravel
 from relayq.kernels.cuda.device import CHUNK_BYTES, Device, all_of, below, clamped
 from relayq.kernels.cuda.driver import BlockTiles
 from relayq.kernels.cuda.layout import (
@@ -23,12 +24,12 @@ from relayq.kernels.cuda.layout import (
 )
 from relayq.kernels.cuda.machine import SECTOR_BYTES, Gpu
 from relayq.kernels.cuda.patches import without_stride
-from relayq.kernels.cuda.products import Products, ThreadProducts, WarpProducts
+from relayq.kernels.cuda.products import Accumulate, Products, ThreadProducts, WarpProducts
 from relayq.kernels.cuda.staging import Pipeline, Row, SharedTile, Site, StagedMatrix
-from relayq.kernels.cuda.tensor import Index, LayerTensors, is_inside, seen_by
-from relayq.kernels.cuda.tiling import BlockTiling, Gemm, choices
+from relayq.kernels.cuda.tensor import GpuTensor, Index, LayerTensors, is_inside, seen_by
+from relayq.kernels.cuda.tiling import HALO, BlockTiling, Gemm, choices
 from relayq.kernels.kernel import Generator, Knobs, Space, Tiles
-from relayq.kernels.tir import Expr
+from relayq.kernels.tir import Expr, T
 
 Requirement = Callable[[Layer, Gpu], str]
 """Says why a conv does not meet it, or "" if it does."""
@@ -47,6 +48,9 @@ class ImplicitGemm(Generator):
     def decline(self, layer: Layer, machine: Gpu) -> str:
         if layer.core is None or layer.core.op != "conv":
             return "not a conv"
+        return self.unmet(layer, machine)
+
+    def unmet(self, layer: Layer, machine: Gpu) -> str:
         return next(filter(None, (requirement(layer, machine) for requirement in self.requirements)), "")
 
     def prepare(self, node: Node, machine: Gpu) -> Node:
@@ -73,7 +77,7 @@ class ImplicitGemm(Generator):
         return choices(self.gemm(typical(layer)), machine, self.mma)[1]
 
     def defaults(self, layer: Layer, machine: Gpu) -> Knobs:
-        return asdict(choices(self.gemm(typical(layer)), machine, self.mma)[0])
+        return choices(self.gemm(typical(layer)), machine, self.mma)[0]
 
     def tiles(
         self, k: Builder, layer: Layer, machine: Gpu, knobs: Knobs, inputs: Sequence[Memory], output: Memory
@@ -83,7 +87,8 @@ class ImplicitGemm(Generator):
             raise RelayqError(f"These settings of {self.name} do not go together: {misfit}.")
 
         def tile(device: Device) -> None:
-            self.block(LayerTensors(device, layer, inputs, output), gemm, tiling, machine).run()
+            block = _RowBlock if tiling.reuse else self.block
+            block(LayerTensors(device, layer, inputs, output), gemm, tiling, machine).run()
 
         yield BlockTiles(tile, math.prod(tiling.grid(gemm)), tiling.threads, tiling.shared_chunks)
 
@@ -116,17 +121,19 @@ class GemmBlock:
 
     def run(self) -> None:
         device, k, tiling = self.device, self.device.k, self.tiling
-        pixels, filters = self._data(), self._weights()
-        data = SharedTile(pixels, tiling.tile(tiling.pixels, pixels.adjacent_chunks), 0)
-        weights = SharedTile(filters, tiling.tile(tiling.filters, filters.adjacent_chunks), data.shape.size)
+        tiles: list[SharedTile] = []
+        for matrix, rows in zip(self._matrices(), tiling.tile_rows, strict=True):
+            start, is_data = sum(tile.shape.size for tile in tiles), len(tiles) < 1 + bool(tiling.reuse)
+            shape = tiling.tile(rows, matrix.adjacent_chunks)
+            tiles.append(SharedTile(matrix, shape, start, cached=bool(tiling.cached and is_data)))
         sums = k.allocate(tiling.rows * tiling.columns, "float32" if self.gemm.is_float else "int32", "sums")
         for i in k.unrolled(tiling.rows * tiling.columns):
             k.store(sums, i, constant(0, sums.dtype))
 
-        steps = ceil_div(self.gemm.chunks, tiling.chunks)
-        accumulate = self.products.over(data, weights, sums)
-        for stage in Pipeline((data, weights), steps, tiling.stages, self.gpu.has_mma):
-            accumulate(stage)
+        products = self._products(tiles[0], tiles[-tiling.taps :], sums)
+        for stage in Pipeline(tiles, tiling.steps(self.gemm), tiling.stages, self.gpu.has_async_copy):
+            for accumulate in products:
+                accumulate(stage)
 
         if tiling.slices > 1:
             device.barrier()  # The partial sums take the place of the tiles.
@@ -136,6 +143,13 @@ class GemmBlock:
             device.barrier()
         for column in k.unrolled(tiling.columns // self.run_length, "run"):
             self._finish(sums, column * self.run_length)
+
+    def _matrices(self) -> list[StagedMatrix]:
+        """One for each of the tiling's tiles."""
+        return [self._data(), self._weights()]
+
+    def _products(self, data: SharedTile, weights: list[SharedTile], sums: Memory) -> list[Accumulate]:
+        return [self.products.over(data, weights[0], sums)]
 
     def _finish(self, sums: Memory, column: Expr) -> None:
         """The epilogue for one run of the thread's columns. The slices share out the rows."""
@@ -189,8 +203,11 @@ class GemmBlock:
 
     def _pixel_row(self, row: Expr) -> Row:
         assert self.layer.core
-        device, view, window = self.device, self.tensors.arguments[0].view, self.layer.core.window
         flat = clamped(self.first_pixel + row, self.gemm.pixels, self.pixel_reach)
+        return self._row_under(self.layer.core.window, flat)
+
+    def _row_under(self, window: Window, flat: Expr) -> Row:
+        device, view = self.device, self.tensors.arguments[0].view
         sample, *pixel = self._coordinates(flat)
         corner = seen_by(window, pixel, [0] * len(pixel))
         origin = view.at([sample, *corner, 0]) - view.offset
@@ -211,6 +228,10 @@ class GemmBlock:
         if not self.gemm.is_float:
             size = self.layer.inputs[self.layer.arguments[1].source].size
             weights = replace(weights, view=_as_rows(weights.view, rank - 1, size) or weights.view)
+        return self._filters_of(weights)
+
+    def _filters_of(self, weights: GpuTensor) -> StagedMatrix:
+        rank = len(self.layer.shape)
         sample = [self.sample] if len(weights.view.shape) > rank else []
 
         def filter_row(row: Expr) -> Row:
@@ -218,6 +239,56 @@ class GemmBlock:
             return lambda tap: Site([*sample, self.group * self.gemm.filters + within, *tap])
 
         return StagedMatrix(weights, weights.view.shape[1 - rank : -1], weights.view.shape[-1], filter_row)
+
+
+class _RowBlock(GemmBlock):
+    """A step takes a whole row of the window, from one tile of the data.
+
+    That tile has the pixels under the window's centre column. A later tap reads it one row further down, or
+    where that row is beyond the image's side, one of the rows of padding that follow it.
+    """
+
+    def _matrices(self) -> list[StagedMatrix]:
+        assert self.layer.core
+        (data, weights, fill), tiling = self.tensors.arguments, self.tiling
+        column, depth = (*self.layer.core.window.size[:-1], 1), weights.view.shape[-1]
+
+        def pixels(row: Callable[[Expr], Row]) -> StagedMatrix:
+            return StagedMatrix(data, column, depth, row, self.group * depth, fill)
+
+        def filters(tap: int) -> StagedMatrix:
+            *outer, _, _ = weights.view.shape
+            view = weights.view.slice([*[0] * len(outer), tap, 0], (*outer, 1, depth))
+            return self._filters_of(replace(weights, view=view))
+
+        after = pixels(lambda row: self._centre_row(tiling.pixels + row, index(row) < tiling.reuse - 1))
+        return [pixels(self._centre_row), after, *map(filters, range(tiling.reuse))]
+
+    @property
+    def _before(self) -> int:
+        assert self.layer.core
+        return self.layer.core.window.padding[-1][0]
+
+    def _centre_row(self, row: Expr, is_pixel: Expr = True) -> Row:
+        flat = minimum(maximum(self.first_pixel + row - self._before, 0), self.gemm.pixels - 1)
+        assert self.layer.core
+        window = self.layer.core.window
+        column = replace(window, size=(*window.size[:-1], 1), padding=(*window.padding[:-1], (0, 0)))
+        place = self._row_under(column, flat)
+        return lambda tap: place(tap)._replace(inside=all_of([place(tap).inside, is_pixel]))
+
+    def _products(self, data: SharedTile, weights: list[SharedTile], sums: Memory) -> list[Accumulate]:
+        assert isinstance(self.products, WarpProducts)
+        device, width = self.device, self.layer.shape[-2]
+
+        def moved(tap: int, row: Expr) -> Expr:
+            if tap == self._before:
+                return row + tap
+            x = divided(index(self.first_pixel + row), width)[1] + (tap - self._before)
+            padding = self.tiling.pixels + HALO + (row + tap) % HALO  # in the same banks
+            return T.Select(device.value("bool", "rq_within", x, width), row + tap, padding)
+
+        return [self.products.over(data, tile, sums, partial(moved, tap)) for tap, tile in enumerate(weights)]
 
 
 def _pack_filters(filters: np.ndarray, axes: int) -> tuple[np.ndarray, View]:

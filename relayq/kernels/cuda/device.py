@@ -4,8 +4,8 @@ from collections.abc import Callable, Sequence
 
 from relayq.graph.sizes import Size, always_at_most, ceil_div, is_open
 from relayq.kernels.arithmetic import Arithmetic, Combine
-from relayq.kernels.builder import Builder, constant, convert, divided, element_of, index, unravel
-from relayq.kernels.cuda.machine import WARP
+from relayq.kernels.builder import Builder, Memory, convert, divided, element_of, index, unravel
+from relayq.kernels.cuda.machine import STATIC_SHARED_BYTES, WARP
 from relayq.kernels.tir import Expr, T
 
 CHUNK_BYTES = 16
@@ -17,6 +17,10 @@ Words = list[Expr]
 class GpuArithmetic(Arithmetic):
     """On scalars. nvcc fuses no multiply that is spelled this way, so results equal the CPU's."""
 
+    def __init__(self, device: "Device") -> None:
+        super().__init__(device.k)
+        self.device = device
+
     def fma(self, a: Expr, b: Expr, c: Expr) -> Expr:
         return T.call_pure_extern("float32", "__fmaf_rn", a, b, c)
 
@@ -24,9 +28,7 @@ class GpuArithmetic(Arithmetic):
         if op == "mul":
             return T.call_pure_extern("float32", "__fmul_rn", *args)
         if op == "cast" and (element_of(args[0]), dtype) == ("uint8", "float32"):
-            # The byte as the low bits of 2^23. The instruction that converts runs at a quarter of the rate.
-            bits = T.call_pure_extern("int32", "__byte_perm", convert(args[0], "int32"), 0x4B000000, 0x7440)
-            return T.call_pure_extern("float32", "__int_as_float", bits) - constant(2.0**23)
+            return self.device.value("float32", "rq_widen", args[0])
         return super().apply(op, args, dtype, coarse)
 
 
@@ -35,9 +37,20 @@ class Device:
 
     def __init__(self, k: Builder, threads: int, shared_chunks: int) -> None:
         self.k, self.threads, self.shared_chunks = k, threads, shared_chunks
-        self.arithmetic = GpuArithmetic(k)
+        self.arithmetic = GpuArithmetic(self)
         self.block, self.thread = T.Var("block", "int32"), T.Var("thread", "int32")
         self.called: set[str] = set()
+        self.at_end: list[Callable[[], None]] = []
+        """Each writes code that every thread runs last."""
+        self._large_shared: Memory | None = None
+
+    def is_compiled_for(self, architectures: Sequence[int]) -> Expr:
+        span = ", ".join(map(str, architectures))
+        return self.value("bool", f"rq_is_for<{span}>", pure=False) if span else True
+
+    def allocate_shared(self) -> None:
+        if self.shared_chunks * CHUNK_BYTES > STATIC_SHARED_BYTES:
+            self._large_shared = self.k.allocate(4 * self.shared_chunks, "int32", "tiles", "shared.dyn")
 
     def value(self, dtype: str, function: str, *args: Expr, pure: bool = True) -> Expr:
         """A call to one of `intrinsics` or of CUDA's own functions. It is not pure if it touches memory."""
@@ -108,6 +121,8 @@ class Device:
 
     def shared(self, slot: Expr) -> Expr:
         """The address of a chunk of shared memory."""
+        if self._large_shared:
+            return self.value("handle", "rq_large_shared", self._large_shared.buffer.data, slot, pure=False)
         return self.value("handle", f"rq_shared<{self.shared_chunks}>", slot, pure=False)
 
     def load(self, address: Expr, words: int) -> Words:

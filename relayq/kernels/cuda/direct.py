@@ -92,10 +92,12 @@ class Direct(Generator):
             tensors = LayerTensors(device, layer, inputs, output)
             item = device.block * threads + device.thread
             with k.when(below(item, items.count, blocks * threads)):
-                at = items.corner(item)
-                tensors.finish(at, self.core(tensors, at, lanes))
+                self.finish(tensors, items.corner(item), lanes)
 
         yield BlockTiles(tile, blocks, threads)
+
+    def finish(self, tensors: LayerTensors, at: Index, lanes: int) -> None:
+        tensors.finish(at, self.core(tensors, at, lanes))
 
     def lanes(self, layer: Layer) -> int:
         return lanes_for(layer)

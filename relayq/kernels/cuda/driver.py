@@ -44,4 +44,8 @@ class BlockTiles:
             return body
 
         with k.when(bounds(self.count)[0] > 0 or index(self.count) > 0), k.scope(as_kernel), k.when(k.gate):
-            self.tile(device)
+            with k.when(device.is_compiled_for(k.architectures)):
+                device.allocate_shared()
+                self.tile(device)
+                for write in device.at_end:
+                    write()

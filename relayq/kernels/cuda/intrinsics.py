@@ -24,14 +24,81 @@ __device__ __forceinline__ int rq_products_$dtype(int a, int b, int sum) {
   return sum;
 }""")
 
-_MMA = Template("""
+_MMA_HEAD = """
 __device__ __forceinline__ void rq_mma_$dtype(
     void* result, int a0, int a1, int a2, int a3, int b0, int b1, int c0, int c1, int c2, int c3) {
-  int* d = (int*)result;
-  asm("mma.sync.aligned.m16n8k32.row.col.s32.${sign}8.s8.s32 "
+  int* d = (int*)result;"""
+
+_MMA_OPERANDS = """
       "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%10, %11, %12, %13};"
       : "=r"(d[0]), "=r"(d[1]), "=r"(d[2]), "=r"(d[3])
-      : "r"(a0), "r"(a1), "r"(a2), "r"(a3), "r"(b0), "r"(b1), "r"(c0), "r"(c1), "r"(c2), "r"(c3));
+      : "r"(a0), "r"(a1), "r"(a2), "r"(a3), "r"(b0), "r"(b1), "r"(c0), "r"(c1), "r"(c2), "r"(c3));"""
+
+# Turing's instruction takes a quarter of the same registers: 8 of the 16 rows, and 16 of the 32 bytes.
+_MMA = Template(
+    _MMA_HEAD
+    + """
+#if __CUDA_ARCH__ >= 800
+  asm("mma.sync.aligned.m16n8k32.row.col.s32.${sign}8.s8.s32 \""""
+    + _MMA_OPERANDS
+    + """
+#else
+  auto quarter = [](int& x, int& y, int a, int b) {
+    asm("mma.sync.aligned.m8n8k16.row.col.s32.${sign}8.s8.s32 {%0, %1}, {%2}, {%3}, {%0, %1};"
+        : "+r"(x), "+r"(y) : "r"(a), "r"(b));
+  };
+  quarter(c0, c1, a0, b0), quarter(c2, c3, a1, b0), quarter(c0, c1, a2, b1), quarter(c2, c3, a3, b1);
+  d[0] = c0, d[1] = c1, d[2] = c2, d[3] = c3;
+#endif
+}"""
+)
+
+# TF32 has float16's 11 bits and float32's range, and lies in the registers as four bytes do.
+_FLOAT_MMA = Template(
+    _MMA_HEAD
+    + """
+#if __CUDA_ARCH__ >= 800
+  auto round = [](int& x) { asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(x) : "f"(__int_as_float(x))); };
+  round(a0), round(a1), round(a2), round(a3), round(b0), round(b1);
+  asm("mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 \""""
+    + _MMA_OPERANDS
+    + """
+#else
+  const int a[] = {a0, a1, a2, a3}, b[] = {b0, b1}, lane = threadIdx.x % 32;
+  d[0] = c0, d[1] = c1, d[2] = c2, d[3] = c3;
+  for (int i = 0; i < 4; ++i)
+    for (int k = 0; k < 8; ++k) {
+      float x = __int_as_float(__shfl_sync(~0u, a[i / 2 + k / 4 * 2], lane / 4 * 4 + k % 4));
+      float w = __int_as_float(__shfl_sync(~0u, b[k / 4], (lane % 4 * 2 + i % 2) * 4 + k % 4));
+      d[i] = __float_as_int(__fmaf_rn(x, w, __int_as_float(d[i])));
+    }
+#endif
+}"""
+).substitute(dtype="float32")
+
+# From sm_86 on, ptxas makes one instruction of two conversions and their pack. Before it a conversion runs at
+# a quarter of the rate, and adding 1.5 * 2^23 is the quicker way to round.
+_NARROW = Template("""
+__device__ __forceinline__ int rq_narrow_$dtype(float a, float b, float c, float d) {
+#if __CUDA_ARCH__ >= 860
+  auto pack = [](float low, float high, int above) {
+    asm("cvt.pack.sat.${sign}8.s32.b32 %0, %1, %2, %0;"
+        : "+r"(above) : "r"(__float2int_rn(high)), "r"(__float2int_rn(low)));
+    return above;
+  };
+  return pack(a, b, pack(c, d, 0));
+#else
+  auto code = [](float x) { return __float_as_int(fminf(fmaxf(x, $low), $low + 255) + 12582912.f); };
+  return __byte_perm(__byte_perm(code(a), code(b), 0x40), __byte_perm(code(c), code(d), 0x40), 0x5410);
+#endif
+}""")
+
+# Floats of one sign are ordered as their bits are: forwards as int if positive, and else backwards.
+_EXTREME = Template("""
+template <bool kLook> __device__ __forceinline__ void rq_note_$kind(const void* place, float x) {
+  if (kLook && f${kind}f(x, *(volatile const float*)place) == *(volatile const float*)place) return;
+  if (__float_as_int(x) >= 0) atomic$same((int*)place, __float_as_int(x));
+  else atomic$other((unsigned*)place, __float_as_uint(x));
 }""")
 
 SOURCES: dict[str, str] = {
@@ -54,6 +121,17 @@ __device__ __forceinline__ bool rq_within(int i, int extent) { return (unsigned)
 __device__ __forceinline__ int rq_pack(unsigned char a, unsigned char b, unsigned char c, unsigned char d) {
   uchar4 bytes = make_uchar4(a, b, c, d);
   return *(int*)&bytes;
+}""",
+    # Before sm_86 the sums already keep the slow converter busy, so the byte becomes the low bits of 2^23.
+    "rq_widen": """
+__device__ __forceinline__ float rq_widen(unsigned char byte) {
+#if __CUDA_ARCH__ >= 860
+  float wide;
+  asm("cvt.rn.f32.u8 %0, %1;" : "=f"(wide) : "r"((int)byte));
+  return wide;
+#else
+  return __int_as_float(__byte_perm(byte, 0x4B000000, 0x7440)) - 8388608.f;
+#endif
 }""",
     "rq_load": """
 template <int kBytes> __device__ __forceinline__ void rq_load(void* result, const void* address) {
@@ -83,16 +161,40 @@ __device__ __forceinline__ void rq_store(const void* to, int x, int y, int z, in
 }""",
     # Shared memory is declared here and not in TIR, where TVM would add barriers of its own around it.
     "rq_shared": _SHARED,
+    # The argument only keeps the allocation from which TVM takes the size to launch with.
+    "rq_large_shared": """
+extern __shared__ __align__(128) int4 rq_launch_memory[];
+__device__ __forceinline__ int4* rq_large_shared(void*, int slot) { return rq_launch_memory + slot; }""",
+    # relayq's own call of nvcc has code for each architecture, and each needs only its own kernels. Any
+    # other call has one for all of them, which is why no intrinsic needs more than sm_75.
+    "rq_is_for": """
+template <int kFirst, int kTooNew> __device__ __forceinline__ bool rq_is_for() {
+#if defined(RQ_EACH_ARCHITECTURE) && defined(__CUDA_ARCH__)
+  if (__CUDA_ARCH__ < 10 * kFirst || __CUDA_ARCH__ >= 10 * kTooNew) return __trap(), false;
+#endif
+  return true;
+}""",
     "rq_copy_async": """
-__device__ __forceinline__ void rq_copy_async(void* shared, const void* from) {
+template <int kCached> __device__ __forceinline__ void rq_copy_async(void* shared, const void* from) {
+#if __CUDA_ARCH__ >= 800
   unsigned to = __cvta_generic_to_shared(shared);
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" :: "r"(to), "l"(from));
+  if (kCached) asm volatile("cp.async.ca.shared.global [%0], [%1], 16;" :: "r"(to), "l"(from));
+  else asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" :: "r"(to), "l"(from));
+#else
+  *(int4*)shared = *(const int4*)from;
+#endif
 }""",
     "rq_commit_copies": """
-__device__ __forceinline__ void rq_commit_copies() { asm volatile("cp.async.commit_group;"); }""",
+__device__ __forceinline__ void rq_commit_copies() {
+#if __CUDA_ARCH__ >= 800
+  asm volatile("cp.async.commit_group;");
+#endif
+}""",
     "rq_await_copies": """
 template <int kPending> __device__ __forceinline__ void rq_await_copies() {
+#if __CUDA_ARCH__ >= 800
   asm volatile("cp.async.wait_group %0;" :: "n"(kPending) : "memory");
+#endif
 }""",
     "rq_load_matrices": """
 __device__ __forceinline__ void rq_load_matrices(void* result, const void* row) {
@@ -101,10 +203,16 @@ __device__ __forceinline__ void rq_load_matrices(void* result, const void* row) 
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
                : "=r"(m[0]), "=r"(m[1]), "=r"(m[2]), "=r"(m[3]) : "r"(from));
 }""",
+    "rq_mma_float32": _FLOAT_MMA,
+    "rq_note_max": _EXTREME.substitute(kind="max", same="Max", other="Min"),
+    "rq_note_min": _EXTREME.substitute(kind="min", same="Min", other="Max"),
     **{
-        f"{name}_{dtype}": template.substitute(dtype=dtype, sign=sign, char=char)
-        for name, template in (("rq_dp4a", _DP4A), ("rq_products", _PRODUCTS), ("rq_mma", _MMA))
-        for dtype, sign, char in (("int8", "s", "signed char"), ("uint8", "u", "unsigned char"))
+        f"rq_{name}_{dtype}": template.substitute(dtype=dtype, sign=sign, char=char, low=low)
+        for name, template in (("dp4a", _DP4A), ("products", _PRODUCTS), ("mma", _MMA), ("narrow", _NARROW))
+        for dtype, sign, char, low in (
+            ("int8", "s", "signed char", "-128.f"),
+            ("uint8", "u", "unsigned char", "0.f"),
+        )
     },
 }
 

@@ -8,8 +8,13 @@ import tvm
 
 from relayq.graph.codec import storable
 
-DEFAULT_ARCH = "sm_75"
-"""The oldest architecture that CUDA 13 compiles for. Its PTX also runs on every later GPU."""
+DEFAULT_ARCHITECTURES = ("sm_75", "sm_80", "sm_90")
+"""For a build that names none and sees no GPU. Together they serve every GPU that CUDA 13 compiles for."""
+
+NO_TENSOR_CORES = "no_tensor_cores"
+"""A key of a target. Its other keys may name further architectures."""
+
+ARCHITECTURE = re.compile(r"sm_(\d{2,3})[af]?")
 
 _UNDETECTED_ARCH = "sm_50"
 """What TVM fills in when a target names no architecture and it sees no device."""
@@ -18,8 +23,8 @@ WARP = 32
 SECTOR_BYTES = 32
 """The least that is moved to or from global memory."""
 
-SHARED_BYTES = 48 << 10
-"""What a block may use on every GPU."""
+STATIC_SHARED_BYTES = 48 << 10
+"""What a block may use on every GPU. More must be asked for at its launch."""
 
 # Multiprocessors of a typical device, from each architecture up to the next one listed.
 _MULTIPROCESSORS = {
@@ -42,9 +47,18 @@ _MULTIPROCESSORS = {
 @storable
 @dataclass(frozen=True)
 class Gpu:
+    """It uses tensor cores from sm_80 on, unless `tensor_cores` says otherwise."""
+
     arch: int
+    tensor_cores: bool | None = None
     register_scope = "local"
     is_gpu = True
+
+    @staticmethod
+    def of(arch: int, tensor_cores: bool = True) -> "Gpu":
+        """With them if they are wanted and it has them. Tuning logs know each GPU in just this form."""
+        has_mma = tensor_cores and arch >= 75
+        return Gpu(arch) if Gpu(arch).has_mma == has_mma else Gpu(arch, has_mma)
 
     @property
     def has_dp4a(self) -> bool:
@@ -52,21 +66,50 @@ class Gpu:
 
     @property
     def has_mma(self) -> bool:
-        """`mma.sync` m16n8k32, and `cp.async` with it."""
+        """`ldmatrix`, and `mma.sync` on bytes."""
+        return self.arch >= 80 if self.tensor_cores is None else self.tensor_cores
+
+    @property
+    def has_float_mma(self) -> bool:
+        return self.has_mma and self.arch >= 80
+
+    @property
+    def has_async_copy(self) -> bool:
         return self.arch >= 80
+
+    @property
+    def block_shared_bytes(self) -> int:
+        """The most for one block, here and on every later GPU."""
+        return 99 << 10 if self.arch >= 80 else 64 << 10 if self.arch == 75 else STATIC_SHARED_BYTES
+
+    @property
+    def shared_bytes(self) -> int:
+        """That of a multiprocessor."""
+        return {80: 164, 87: 164, 90: 228, 100: 228}.get(self.arch, 100 if self.arch > 80 else 64) << 10
 
     @property
     def multiprocessors(self) -> int:
         return _MULTIPROCESSORS[max(arch for arch in _MULTIPROCESSORS if arch <= self.arch)]
 
 
-def architecture(target: Any = None) -> str:
-    """The architecture that a TVM target names, such as "sm_80"; else that of this machine's GPU, if any."""
+def number_of(architecture: str) -> int:
+    return int(re.sub(r"\D", "", architecture))
+
+
+def architectures(target: Any = None) -> list[str]:
+    """Those that a TVM target names, the oldest first; else that of this machine's GPU, if it has one."""
     if target is not None and target.attrs["arch"] != _UNDETECTED_ARCH:
-        return str(target.attrs["arch"])
+        further = filter(ARCHITECTURE.fullmatch, map(str, target.keys))
+        return sorted({str(target.attrs["arch"]), *further}, key=number_of)
     device = tvm.cuda()
-    return "sm_" + device.compute_version.replace(".", "") if device.exist else DEFAULT_ARCH
+    return ["sm_" + device.compute_version.replace(".", "")] if device.exist else list(DEFAULT_ARCHITECTURES)
+
+
+def machines_for(target: Any) -> list[Gpu]:
+    tensor_cores = target is None or NO_TENSOR_CORES not in map(str, target.keys)
+    return [Gpu.of(number_of(name), tensor_cores) for name in architectures(target)]
 
 
 def machine_for(target: Any) -> Gpu:
-    return Gpu(int(re.sub(r"\D", "", architecture(target))))
+    """The oldest, for which a module is planned."""
+    return machines_for(target)[0]

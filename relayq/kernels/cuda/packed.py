@@ -1,4 +1,4 @@
-"""Products with compressed weights, and lookups in them. The arithmetic is float32 throughout."""
+"""Products with compressed weights, and lookups in them. Sums are float32 throughout."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -116,7 +116,7 @@ class PackedGemm(ImplicitGemm):
     """The float kernel for dense layers, with each weight decoded on its way to shared memory."""
 
     def decline(self, layer: Layer, machine: Gpu) -> str:
-        return unless_op(layer, "packed_matmul")
+        return unless_op(layer, "packed_matmul") or self.unmet(layer, machine)
 
     def prepare(self, node: Node, machine: Gpu) -> Node:
         return node

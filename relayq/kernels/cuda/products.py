@@ -7,12 +7,15 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from functools import partial
 
-from relayq.kernels.builder import Memory, unravel
+from relayq.kernels.builder import Memory, index, unravel
 from relayq.kernels.cuda.device import Device, Words
 from relayq.kernels.cuda.machine import WARP, Gpu
 from relayq.kernels.cuda.staging import SharedTile
 from relayq.kernels.cuda.tiling import BlockTiling, TileShape
 from relayq.kernels.tir import Expr
+
+Accumulate = Callable[[Expr], None]
+"""Adds the products of this thread's slice of a stage, given the stage's first slot."""
 
 
 class Products(ABC):
@@ -36,8 +39,7 @@ class Products(ABC):
         return x, group * self.adjacent + within
 
     @abstractmethod
-    def over(self, data: SharedTile, weights: SharedTile, sums: Memory) -> Callable[[Expr], None]:
-        """A function that adds the products of this thread's slice of a stage, given its first slot."""
+    def over(self, data: SharedTile, weights: SharedTile, sums: Memory) -> Accumulate: ...
 
 
 class ThreadProducts(Products):
@@ -53,7 +55,7 @@ class ThreadProducts(Products):
         else:
             self.slice, self.y, self.x = unravel(device.thread, (tiling.slices, tiling.down, tiling.across))
 
-    def over(self, data: SharedTile, weights: SharedTile, sums: Memory) -> Callable[[Expr], None]:
+    def over(self, data: SharedTile, weights: SharedTile, sums: Memory) -> Accumulate:
         my_pixels = self.device.kept(data.slot(self.y, self.slice))
         my_filters = self.device.kept(weights.slot(self.x, self.slice))
         return lambda stage: self._accumulate(
@@ -85,7 +87,7 @@ class ThreadProducts(Products):
 
 
 class WarpProducts(Products):
-    """`mma.sync` m16n8k32: a warp is 8 x 4 threads, and each instruction adds to 2 x 2 sums of each."""
+    """`mma.sync` on 16 rows by 2 chunks: a warp is 8 x 4 threads, and it adds to 2 x 2 sums of each."""
 
     adjacent = 2
 
@@ -95,19 +97,37 @@ class WarpProducts(Products):
         self.slice, self.warp_y, self.warp_x, self.lane = unravel(device.thread, shape)
         self.y, self.x = self.warp_y * 8 + self.lane // 4, self.warp_x * 4 + self.lane % 4
 
-    def over(self, data: SharedTile, weights: SharedTile, sums: Memory) -> Callable[[Expr], None]:
-        return partial(self._accumulate, sums, data, weights)
-
-    def _accumulate(self, sums: Memory, data: SharedTile, weights: SharedTile, stage: Expr) -> None:
-        device, k, tiling = self.device, self.device.k, self.tiling
+    def over(
+        self, data: SharedTile, weights: SharedTile, sums: Memory, moved: Callable[[Expr], Expr] | None = None
+    ) -> Accumulate:
+        """`moved` gives the row of the data's tile that is read in place of each pixel's own."""
+        k, tiling, pairs = self.device.k, self.tiling, self.tiling.rows // 2
         # ldmatrix loads four matrices of 8 rows by 1 chunk, and each lane names one of the 32 rows.
+        major, minor, line = unravel(self.lane, (2, 2, 8))
+
+        def row(pair: Expr) -> Expr:
+            return (pair * 2 + minor) * tiling.down + self.warp_y * 8 + line
+
+        if moved is None:
+            return partial(
+                self._accumulate, sums, lambda pair, chunk: data.slot(row(pair), chunk + major), weights
+            )
+        slots = k.allocate(pairs, "int32", "slots")
+        for pair in range(pairs):
+            k.store(slots, pair, self.device.kept(data.slot(moved(row(pair)), major)))
+        # The tile is swizzled and starts the stage, so an even chunk only flips bits of a slot.
+        return partial(self._accumulate, sums, lambda pair, chunk: slots.load(pair) ^ index(chunk), weights)
+
+    def _accumulate(
+        self, sums: Memory, data_slot: Callable[[Expr, Expr], Expr], weights: SharedTile, stage: Expr
+    ) -> None:
+        device, k, tiling = self.device, self.device.k, self.tiling
         major, minor, line = unravel(self.lane, (2, 2, 8))
         for turn in k.unrolled(tiling.unroll // 2, "turn"):
             chunk = (turn * tiling.slices + self.slice) * 2
             pixels = k.allocate(tiling.rows * 2, "int32", "pixels")
             for pair in k.unrolled(tiling.rows // 2, "pair"):
-                tile_row = (pair * 2 + minor) * tiling.down + self.warp_y * 8 + line
-                for i, word in enumerate(self._matrices(stage + data.slot(tile_row, chunk + major))):
+                for i, word in enumerate(self._matrices(stage + data_slot(pair, chunk))):
                     k.store(pixels, pair * 4 + i, word)
             for quad in k.unrolled(tiling.columns // 4, "quad"):
                 tile_row = (quad * 2 + major) * 2 * tiling.across + self.warp_x * 8 + line
@@ -117,8 +137,9 @@ class WarpProducts(Products):
                         corner = pair * 2 * tiling.columns + quad * 4 + column
                         places = [corner, corner + 1, corner + tiling.columns, corner + tiling.columns + 1]
                         a, b = [pixels.load(pair * 4 + i) for i in range(4)], filters[column : column + 2]
-                        results = device.receive(f"rq_mma_{self.dtype}", *a, *b, *map(sums.load, places))
-                        for at, result in zip(places, results, strict=True):
+                        before = device.pack(list(map(sums.load, places)))
+                        after = device.receive(f"rq_mma_{self.dtype}", *a, *b, *before)
+                        for at, result in zip(places, device.unpack(after, sums.dtype), strict=True):
                             k.store(sums, at, result)
 
     def _matrices(self, slot: Expr) -> Words:

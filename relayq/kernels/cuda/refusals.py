@@ -13,7 +13,7 @@ from relayq.kernels.kernel import FLAG, Generator, Kernel, Knobs, Tiles
 from relayq.passes.fuse import copy_of
 
 _POISONED_TYPES = ("float32", "float16", "int32", "int64")
-_WITHOUT_EPILOGUE = ("cuda.attention", "cuda.routine", "cuda.scatter")
+_WITHOUT_EPILOGUE = ("cuda.arange", "cuda.attention", "cuda.routine", "cuda.scatter")
 
 
 class ClearFlag(Generator):
@@ -56,10 +56,14 @@ def report_refusals(graph: Graph, gpu: Gpu) -> Graph:
             return poisoning(_copy(node, gpu)) if old in poisoned else node
         if old not in poisoned:
             return node
-        has_epilogue = not (kernel := node.attrs["kernel"]).loop and kernel.name not in _WITHOUT_EPILOGUE
-        return poisoning(node if has_epilogue else _copy(node, gpu))
+        return poisoning(node if has_epilogue(node) else _copy(node, gpu))
 
     return graph.rewrite(wire)
+
+
+def has_epilogue(node: Node) -> bool:
+    kernel = node.attrs.get("kernel")
+    return bool(kernel and not kernel.loop and kernel.name not in _WITHOUT_EPILOGUE)
 
 
 def _refuses(node: Node) -> bool:

@@ -69,6 +69,6 @@ class Rows(Generator):
             else:
                 with k.when(exists):
                     for at in my_runs():
-                        tensors.output.store(at, tensors.evaluate(last, at, [known] * lanes, {}))
+                        tensors.store(at, tensors.evaluate(last, at, [known] * lanes, {}))
 
         yield BlockTiles(tile, blocks, threads, shared_chunks=threads)

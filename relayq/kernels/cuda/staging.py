@@ -92,7 +92,7 @@ class StagedMatrix:
         """A chunk of a row, which is zero past the row's end."""
         return [word for run in position.parts(4 // self.run) for word in self._run(row, run)]
 
-    def copy_async(self, slot: Expr, row: Row, position: Position) -> None:
+    def copy_async(self, slot: Expr, row: Row, position: Position, cached: bool) -> None:
         """Start a contiguous chunk on its way to shared memory. Padding is copied from the fill."""
         device, (place, channel) = self.device, self._split(row, position)
         source = self._data_or_fill(place, channel)
@@ -100,7 +100,7 @@ class StagedMatrix:
         if copied is not False:
             with device.k.when(copied):
                 source = self._pointer(place, channel) if source is None else source
-                device.do("rq_copy_async", device.shared(slot), source)
+                device.do(f"rq_copy_async<{int(cached)}>", device.shared(slot), source)
         if copied is not True:
             with device.k.scope() if copied is False else device.k.otherwise():
                 device.write(slot, self.chunk(row, position))
@@ -184,6 +184,7 @@ class SharedTile:
     matrix: StagedMatrix
     shape: TileShape
     start: int
+    cached: bool = False
 
     def slot(self, row: Expr, chunk: Expr) -> Expr:
         return self.start + self.shape.slot(row, chunk)
@@ -246,7 +247,7 @@ class Pipeline:
     def _copy(self, step: Expr) -> None:
         for share in self._each(self.copied, step):
             slot = self._stage(step) + share.slot
-            share.tile.matrix.copy_async(slot, share.row, share.position(step, self.steps))
+            share.tile.matrix.copy_async(slot, share.row, share.position(step, self.steps), share.tile.cached)
         if self.copied:
             self.device.do("rq_commit_copies")  # Even if empty: the waits count groups.
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import reduce
 
 import numpy as np
 
@@ -11,7 +12,8 @@ from relayq.graph.layer import Layer, Operand
 from relayq.graph.node import Shape, Window
 from relayq.graph.sizes import is_open
 from relayq.graph.view import View
-from relayq.kernels.builder import Memory
+from relayq.kernels.arithmetic import REDUCERS
+from relayq.kernels.builder import Memory, constant, index
 from relayq.kernels.cuda.device import CHUNK_BYTES, Device, Words, all_of, either
 from relayq.kernels.epilogue import Epilogue
 from relayq.kernels.tir import Expr
@@ -88,6 +90,12 @@ class GpuTensor:
                     "rq_store", self.pointer(place), *self.device.pack(values[first : first + run])
                 )
 
+    def store_narrowed(self, at: Index, values: Sequence[Expr]) -> None:
+        """Round a contiguous run of floats to codes."""
+        fours = (values[i : i + 4] for i in range(0, len(values), 4))
+        words = (self.device.value("int32", f"rq_narrow_{self.dtype}", *four) for four in fours)
+        self.device.do("rq_store", self.pointer(at), *words)
+
     def _address(self, at: Index) -> Expr:
         """Hidden in a call from TVM's buffer flattening, which can turn `i % 16 * 4 % 3` into `i % 3`."""
         return self.device.value("int32", "rq_same", self.origin + self.view.at(at))
@@ -104,6 +112,7 @@ class LayerTensors:
         self.arguments = [self.of(operand) for operand in layer.arguments]
         self.output = GpuTensor(device, output, layer.output)
         self.epilogue = Epilogue(layer, device.arithmetic)
+        self._extremes = [_Extreme(kind, self.of(operand)) for kind, operand in layer.extremes]
 
     def of(self, operand: Operand) -> GpuTensor:
         return GpuTensor(self.device, self.inputs[operand.source], operand.view)
@@ -135,7 +144,64 @@ class LayerTensors:
     ) -> None:
         """Store the results that follow from a run of the core's values."""
         known = [{self.epilogue.core: value} for value in core]
-        self.output.store(at, self.evaluate(self.epilogue.last, at, known, loaded or {}))
+        last = self.layer.program[-1]
+        if last.op == "narrow" and self.output.is_contiguous(len(core)):
+            values = self.evaluate(last.args[0], at, known, loaded or {})
+            self.device.arithmetic.refuse_nan([(value, 1) for value in values])
+            self.output.store_narrowed(at, values)
+        else:
+            self.store(at, self.evaluate(self.epilogue.last, at, known, loaded or {}))
+
+    def store(self, at: Index, results: Sequence[Expr]) -> None:
+        self.output.store(at, results)
+        self.note_extremes(at, results)
+
+    def note_extremes(self, at: Index, results: Sequence[Expr]) -> None:
+        for extreme in self._extremes:
+            extreme.note(at, results)
+
+
+class _Extreme:
+    """Keeps the "max" or "min" of the results that share each place of a tensor, by atomics.
+
+    Where many pixels share a place, a thread first looks whether it would change it. Where their channels
+    do too, it holds its own extreme until the place changes.
+    """
+
+    def __init__(self, kind: str, places: GpuTensor) -> None:
+        self.kind, self.places, self.device, self.k = kind, places, places.device, places.device.k
+        *_, by_pixel, self.by_channel = 0, *places.view.strides
+        self.is_crowded, self.combine = not by_pixel, REDUCERS[kind]
+        self.place, self.held = (self.k.allocate(1, dtype, "extreme") for dtype in ("int32", "float32"))
+        if self.is_crowded and not self.by_channel:
+            self.k.store(self.place, 0, index(-1))
+            self.k.store(self.held, 0, constant(0))
+            self.device.at_end.append(self._hand_in)
+
+    def note(self, at: Index, values: Sequence[Expr]) -> None:
+        k, place = self.k, self.k.let(index(self.places.view.at(at)), "place")
+        if self.by_channel:
+            for i, value in enumerate(values):
+                self._update(place + i * self.by_channel, value)
+            return
+        value = k.let(reduce(self.combine, values))
+        if not self.is_crowded:
+            self._update(place, value)
+            return
+        with k.when(self.place.load(0) != place):
+            self._hand_in()
+            k.store(self.place, 0, index(place))
+            k.store(self.held, 0, value)
+        k.store(self.held, 0, self.combine(self.held.load(0), value))
+
+    def _hand_in(self) -> None:
+        with self.k.when(self.place.load(0) >= 0):
+            self._update(self.place.load(0), self.held.load(0))
+
+    def _update(self, place: Expr, value: Expr) -> None:
+        self.device.do(
+            f"rq_note_{self.kind}<{int(self.is_crowded)}>", self.places.memory.address(place), value
+        )
 
 
 def seen_by(window: Window, pixel: Index, tap: Index) -> list[Expr]:

@@ -5,27 +5,34 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 
 from relayq.graph.layer import Layer
 from relayq.graph.sizes import ceil_div, typical
 from relayq.kernels.builder import index
 from relayq.kernels.cuda.device import CHUNK_BYTES
 from relayq.kernels.cuda.layout import adjacent_channels
-from relayq.kernels.cuda.machine import SHARED_BYTES, WARP, Gpu
-from relayq.kernels.kernel import Space
+from relayq.kernels.cuda.machine import STATIC_SHARED_BYTES, WARP, Gpu
+from relayq.kernels.kernel import Knobs, Space
+from relayq.kernels.knobs import OPTIONAL_KNOBS
 from relayq.kernels.tir import Expr
 
 BANK_ROW = 8
 """Chunks across the 32 banks, which is also the number of lanes that a 128-bit access serves at a time."""
 
+HALO = BANK_ROW
+"""With `reuse`, the data's tile has so many more rows for the last pixels' taps, and as many of padding."""
+
 # Rough figures that hold from Pascal to Hopper. They only rank tilings; the tuner measures.
 LOAD_LATENCY = 500  # cycles, from L2
 L2_BYTES_PER_CYCLE = 28  # into one multiprocessor
+PORT_BYTES_PER_CYCLE = 56  # the most for one, while others are idle
+SHARE_OF_L2_BYTES_PER_CYCLE = 18  # for each, when all draw as much as they can
 SCHEDULERS = 4  # in a multiprocessor; each issues an instruction a cycle, and a dp4a every other
 MMA_CYCLES = 8  # of one scheduler's tensor core
 BARRIER_CYCLES = 100  # until the first operands of a new stage have been read
 IDLE_PENALTY = 1.15  # at least, for a grid that leaves multiprocessors without a block
+ENOUGH_FOR_L2 = 0.7  # of the multiprocessors, whose tensor cores then already wait for it
 SECTOR_PENALTY = 1.2  # for a warp whose stores, and loads of a residual, take part of each sector
 REGISTERS = 65536
 RESIDENT_THREADS = 1024
@@ -48,6 +55,8 @@ class Gemm:
     channel_last: bool  # whether neighbouring threads store neighbouring channels, and not pixels
     fetch_cost: int
     finish_cost: int
+    has_window: bool = False
+    row_taps: int = 0  # the width of a window whose taps along a row may share one tile of the data
 
     @staticmethod
     def of(layer: Layer) -> Gemm:
@@ -68,7 +77,26 @@ class Gemm:
             layer.output.is_channel_last or layer.output.block > 4,
             fetch_cost=loads + addresses * (22 if window.padded else 5),
             finish_cost=len(layer.program),
+            has_window=window.taps > 1,
+            row_taps=window.size[-1] if _slides_along_rows(layer) else 0,
         )
+
+
+def _slides_along_rows(layer: Layer) -> bool:
+    """Whether a pixel's next tap is its neighbour's last, in whole chunks, and all padding is alike."""
+    assert layer.core
+    (data, weights, fill), window = layer.arguments, layer.core.window
+    if (
+        not window.size
+        or not 1 < window.size[-1] <= HALO
+        or (window.strides[-1], window.dilation[-1]) != (1, 1)
+    ):
+        return False
+    is_in_chunks = all(
+        x.view.is_channel_last and x.view.shape[-1] % CHUNK_BYTES == 0 for x in (data, weights)
+    )
+    keeps_width = sum(window.padding[-1]) == window.size[-1] - 1
+    return is_in_chunks and keeps_width and layer.dtype(data) != "float32" and not any(fill.view.strides[:-1])
 
 
 @dataclass(frozen=True)
@@ -117,6 +145,8 @@ class BlockTiling:
     slices: int  # groups that share out the reduction, and add their sums at the end
     unroll: int  # chunks that each slice takes from a stage
     stages: int  # tiles in shared memory at once
+    reuse: int = 0  # the taps along a row that share one tile of the data, or 0 if each has its own
+    cached: int = 0  # 1 if asynchronous copies of the data go through L1
 
     @property
     def threads(self) -> int:
@@ -144,20 +174,35 @@ class BlockTiling:
         return TileShape(rows, self.chunks, run, swizzled=bool(self.mma))
 
     @property
+    def taps(self) -> int:
+        """Those that one step multiplies."""
+        return self.reuse or 1
+
+    @property
+    def tile_rows(self) -> list[int]:
+        """Those of each tile of a stage."""
+        return [self.pixels, *([2 * HALO] if self.reuse else []), *[self.filters] * self.taps]
+
+    @property
     def stage_chunks(self) -> int:
-        return (self.pixels + self.filters) * self.chunks
+        return sum(self.tile_rows) * self.chunks
+
+    def steps(self, gemm: Gemm) -> int:
+        return ceil_div(gemm.chunks // self.taps, self.chunks)
 
     @property
     def shared_chunks(self) -> int:
         partial_sums = self.threads * self.rows * self.columns // 4 if self.slices > 1 else 0
-        stage = sum(self.tile(rows, 2).size for rows in (self.pixels, self.filters))  # Pairs leave most gaps.
+        stage = sum(self.tile(rows, 2).size for rows in self.tile_rows)  # Pairs leave most gaps.
         return max(self.stages * stage, partial_sums)
 
     def registers(self, gpu: Gpu) -> int:
         """An estimate: the sums, the operands, and the tile in flight with its addresses."""
         operands = 2 * (self.rows + self.columns) * (1 if self.mma else min(self.unroll, 4))
-        in_flight = ceil_div(self.stage_chunks, self.threads) * (4 if gpu.has_mma else 8)
-        return self.rows * self.columns + operands + in_flight + 20
+        in_flight = ceil_div(self.stage_chunks, self.threads) * (4 if gpu.has_async_copy else 8)
+        if self.mma and gpu.has_async_copy:  # The taps of a row share their addresses.
+            in_flight //= self.taps
+        return self.rows * self.columns + operands + in_flight + self.reuse * self.rows // 2 + 20
 
     def grid(self, gemm: Gemm) -> tuple[int, int, int, int]:
         """Neighbouring blocks share their pixels, which are then in L2."""
@@ -176,7 +221,10 @@ class BlockTiling:
             return "tensor cores take warps of 8 x 4 threads, 2 rows and 2 chunks"
         if not self.mma and self.columns > 8:
             return "only tensor cores take 16 columns"
-        if self.chunks > WARP or self.shared_chunks * CHUNK_BYTES > SHARED_BYTES:
+        if (self.reuse and not self.mma) or (self.cached and not (self.mma and gpu.has_async_copy)):
+            return "only tensor cores reuse rows, and only their asynchronous copies choose a cache"
+        room = gpu.block_shared_bytes if self.mma else STATIC_SHARED_BYTES
+        if self.chunks > WARP or self.shared_chunks * CHUNK_BYTES > room:
             return "the tiles do not fit in shared memory"
         if self.registers(gpu) > min(224, REGISTERS // self.threads) or self.stage_chunks > 12 * self.threads:
             return "a thread's share does not fit in its registers"
@@ -184,81 +232,90 @@ class BlockTiling:
 
     def cycles(self, gemm: Gemm, gpu: Gpu) -> float:
         """The time of the busiest multiprocessor: the worst of its arithmetic, traffic and latency."""
-        sums, warps = self.rows * self.columns, self.threads // WARP
-        fetched = (self.pixels * gemm.fetch_cost + self.filters * 4) * self.chunks / self.threads
-        if self.mma:
-            products, reads = (
-                self.unroll * sums / 8 * MMA_CYCLES,
-                self.unroll * (self.rows + self.columns / 2) / 4,
-            )
-            shared_cycles = 4 * reads
-        else:
-            products, reads = self.unroll * sums * 8, self.unroll * (self.rows + self.columns)
-            shared_cycles = 2.5 * reads
-        # One warp's cycles on its scheduler, for a step and for the end. All four share shared memory.
-        shared_cycles += 4 * self.stage_chunks / self.threads
-        step = max(products + 3 * (reads + fetched + 15), SCHEDULERS * shared_cycles)
-        step += BARRIER_CYCLES
-        end = ceil_div(self.rows, self.slices) * self.columns * (gemm.finish_cost + self.slices) + 100
-        end += 8 * sums if self.slices > 1 else 0
-
-        steps = ceil_div(gemm.chunks, self.chunks)
+        steps, warps = self.steps(gemm), self.threads // WARP
         # The number of multiprocessors is a guess, so count on a last wave that is half full.
         share = math.prod(self.grid(gemm)) / gpu.multiprocessors
         blocks = max(1, share + 0.5)
-        resident = min(
-            round(blocks),
-            REGISTERS // (self.registers(gpu) * self.threads),
-            (96 << 10 if gpu.has_mma else 64 << 10) // (self.shared_chunks * CHUNK_BYTES),
-            RESIDENT_THREADS // self.threads,
-            16,
-        )
+        resident = min(round(blocks), self._most_resident(gpu))
         # A lone warp on a scheduler stalls on its own results; more warps fill those gaps.
         per_scheduler = resident * warps / SCHEDULERS
-        work = blocks * warps / SCHEDULERS * (steps * step + end) / min(1, per_scheduler)
-        work *= 1 + 0.25 / max(1, per_scheduler)
-        traffic = blocks * steps * self.stage_chunks * CHUNK_BYTES / L2_BYTES_PER_CYCLE
+        work = blocks * warps / SCHEDULERS * (steps * self._step_cycles(gemm) + self._end_cycles(gemm))
+        work *= (1 + 0.25 / max(1, per_scheduler)) / min(1, per_scheduler)
+        block_bytes = steps * self.stage_chunks * CHUNK_BYTES
+        if self.mma:  # Only tensor cores are quick enough to meet the limit of the whole L2.
+            traffic = block_bytes * max(share / SHARE_OF_L2_BYTES_PER_CYCLE, blocks / PORT_BYTES_PER_CYCLE)
+        else:
+            traffic = blocks * block_bytes / L2_BYTES_PER_CYCLE
         latency = max(1, blocks / resident) * LOAD_LATENCY * (2 + steps / (self.stages - 1))
         fills_sectors = self.across * min(self.columns, 8) >= 32 if gemm.channel_last else self.down >= 8
-        fills_sectors &= self.chunks > 1
-        penalty = (1 if share >= 1 else IDLE_PENALTY / math.sqrt(share)) * (
-            1 if fills_sectors else SECTOR_PENALTY
-        )
+        penalty = 1 if fills_sectors and self.chunks > 1 else SECTOR_PENALTY
+        if share < (ENOUGH_FOR_L2 if self.mma else 1):
+            penalty *= IDLE_PENALTY / math.sqrt(share)
         return math.hypot(work, traffic, latency) * penalty
+
+    def _most_resident(self, gpu: Gpu) -> int:
+        """Blocks on one multiprocessor. Loads through registers need some of its memory as a cache."""
+        room = gpu.shared_bytes if self.mma else min(gpu.shared_bytes, 96 << 10)
+        by_registers = REGISTERS // (self.registers(gpu) * self.threads)
+        return min(
+            by_registers, room // (self.shared_chunks * CHUNK_BYTES), RESIDENT_THREADS // self.threads, 16
+        )
+
+    def _step_cycles(self, gemm: Gemm) -> float:
+        """Those of one warp on its scheduler. All four schedulers share shared memory."""
+        sums = self.rows * self.columns
+        fetched = (self.pixels * gemm.fetch_cost + self.filters * self.taps * 4) * self.chunks / self.threads
+        if self.mma:  # Other instructions issue while the tensor core works.
+            reads = self.taps * self.unroll * (self.rows + self.columns / 2) / 4
+            products = self.taps * self.unroll * sums / 8 * MMA_CYCLES
+            arithmetic, shared_cycles = math.hypot(products, 3 * (reads + fetched + 15)), 4 * reads
+        else:
+            reads = self.unroll * (self.rows + self.columns)
+            arithmetic, shared_cycles = self.unroll * sums * 8 + 3 * (reads + fetched + 15), 2.5 * reads
+        shared_cycles += 4 * self.stage_chunks / self.threads
+        return max(arithmetic, SCHEDULERS * shared_cycles) + BARRIER_CYCLES
+
+    def _end_cycles(self, gemm: Gemm) -> float:
+        finishing = ceil_div(self.rows, self.slices) * self.columns * (gemm.finish_cost + self.slices)
+        return finishing + 100 + (8 * self.rows * self.columns if self.slices > 1 else 0)
 
 
 @functools.cache
-def _fitting(gpu: Gpu) -> list[BlockTiling]:
-    powers = (1, 2, 4, 8, 16, 32)
-    stages = (2, 3, 4) if gpu.has_mma else (2,)
-    values = (
-        (0, 1) if gpu.has_mma else (0,),
-        powers[:4],
-        (4, 8, 16),
-        powers,
-        powers,
-        powers,
-        powers[:4],
-        stages,
-    )
-    return [
-        tiling
-        for tiling in itertools.starmap(BlockTiling, itertools.product(*values))
-        if not tiling.misfit(gpu)
-    ]
+def _fitting(gpu: Gpu, mma: int, reuse: int) -> list[BlockTiling]:
+    powers, stages = (1, 2, 4, 8, 16, 32), (2, 3, 4) if gpu.has_async_copy else (2,)
+    values = [mma], powers[:4], (4, 8, 16), powers, powers, powers, powers[:4], stages, [reuse]
+    return [x for x in itertools.starmap(BlockTiling, itertools.product(*values)) if not x.misfit(gpu)]
 
 
 @functools.lru_cache(maxsize=1024)
-def choices(gemm: Gemm, gpu: Gpu, mma: bool | None) -> tuple[BlockTiling, Space]:
-    """The default tiling, and the values of each knob that are worth a trial."""
-    fitting = [tiling for tiling in _fitting(gpu) if not (tiling.mma and mma is False)]
-    fitting = [tiling for tiling in fitting if tiling.pixels < 2 * max(gemm.pixels, 16 * tiling.mma)]
-    ranked = sorted(fitting, key=lambda tiling: tiling.cycles(gemm, gpu))
-    default = next(tiling for tiling in ranked if mma in (None, tiling.mma))
-    if gemm.is_float:  # Slices set the order of the additions, and so the result.
-        ranked = [tiling for tiling in ranked if tiling.slices == default.slices]
-    by_kind = ([tiling for tiling in ranked if tiling.mma == kind] for kind in (0, 1))
-    best = [default, *(tiling for kind in by_kind for tiling in kind[:60])]
-    return default, {
-        f.name: tuple(sorted({getattr(tiling, f.name) for tiling in best})) for f in fields(BlockTiling)
-    }
+def choices(gemm: Gemm, gpu: Gpu, mma: bool | None) -> tuple[Knobs, Space]:
+    """The default knobs, and the values of each that are worth a trial.
+
+    For floats, the instruction and the slices set the result, so they have just one value.
+    """
+    has_mma = mma is not False and (gpu.has_float_mma if gemm.is_float else gpu.has_mma)
+    kinds = [] if has_mma and gemm.is_float else [(0, 0)]
+    kinds += [(1, reuse) for reuse in sorted({0, gemm.row_taps})] if has_mma else []
+    cycles = functools.cache(lambda tiling: tiling.cycles(gemm, gpu))
+    rankings = [
+        sorted((x for x in _fitting(gpu, *kind) if x.pixels < 2 * max(gemm.pixels, 16 * x.mma)), key=cycles)
+        for kind in kinds
+    ]
+    firsts = [x for ranked in rankings for x in ranked[:1] if x.mma or not (mma and has_mma)]
+    default = min(firsts, key=cycles)
+    if gemm.is_float:
+        rankings = [[x for x in ranked if x.slices == default.slices] for ranked in rankings]
+    # Smaller tiles leave room for more blocks, which may count for more than the model knows.
+    rankings += [
+        [x for x in each if x.shared_chunks * CHUNK_BYTES <= STATIC_SHARED_BYTES] for each in rankings
+    ]
+    best = [
+        default,
+        *(tiling for ranked in rankings for tiling in ranked[: 120 if ranked and ranked[0].mma else 60]),
+    ]
+    space = {f.name: tuple(sorted({getattr(tiling, f.name) for tiling in best})) for f in fields(BlockTiling)}
+    if has_mma and gpu.has_async_copy:
+        # Through L1, a window's overlap and its padding are read from L2 just once.
+        space["cached"], default = (0, 1), replace(default, cached=int(bool(default.mma and gemm.has_window)))
+    space = {name: values for name, values in space.items() if name not in OPTIONAL_KNOBS or any(values)}
+    return {name: getattr(default, name) for name in space}, space

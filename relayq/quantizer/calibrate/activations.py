@@ -53,7 +53,7 @@ class Dynamic:
         """The finest ranges that are still the same for all the terms of each of the layer's sums."""
         x, window = layer.node.inputs[operand], layer.node.attrs["window"]
         pixels, channels = tuple(range(1, x.rank - 1)), (x.rank - 1,)
-        if operand == 1 or (window.taps == 1 and x.shape[:-1] == layer.node.shape[:-1] and not window.padded):
+        if operand == 1 or (window.taps == 1 and not window.padded):
             axes = channels if layer.groups < x.shape[-1] else pixels
         else:
             axes = pixels if layer.groups == x.shape[-1] else pixels + channels

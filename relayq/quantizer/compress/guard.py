@@ -19,7 +19,7 @@ from relayq.quantizer.compress.attempt import Attempt
 from relayq.quantizer.compress.divergence import Divergence
 from relayq.quantizer.workers import progress
 
-BUDGET = 0.1
+BUDGET = 0.11
 GROUP, SMALL_GROUP = 64, 32
 # So far over the budget, smaller groups cost less than the matrices that would have to be raised.
 FAR_OVER = 1.5

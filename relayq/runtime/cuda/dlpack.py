@@ -2,17 +2,21 @@
 
 import ctypes
 import math
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 
 from relayq.errors import RelayqError
-from relayq.runtime.cuda.toolkit import call_driver, use_gpu
+from relayq.runtime.cuda.streams import call_on_stream, current_stream
 from relayq.runtime.executor import DEVICE_TYPES
 
 _NUMPY_KINDS = {0: "i", 1: "u", 2: "f", 6: "b"}
 
-_DEFAULT_STREAM = 1
+CUDA = DEVICE_TYPES["cuda"]
+NO_STREAM = -1
+"""Asks for a tensor with no ordering of work."""
+
 _UNCONSUMED = b"dltensor"
 _Destructor = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 
@@ -64,31 +68,39 @@ def capsule(managed_tensor: ctypes.c_void_p) -> Any:
     return _new_capsule(managed_tensor, _UNCONSUMED, _release)
 
 
+def export(owner: Any, address: int) -> Any:
+    """A capsule for GPU memory that lasts as long as `owner`, which has its shape, type and device.
+
+    NumPy makes it, of an array that nothing reads: its deleter is safe on any thread and at exit.
+    """
+    interface = {"version": 3, "shape": owner.shape, "typestr": owner.dtype.str, "data": (address, False)}
+    made = np.asarray(SimpleNamespace(__array_interface__=interface, owner=owner)).__dlpack__()
+    DLTensor.from_address(_capsule_pointer(id(made), _UNCONSUMED)).device = owner.__dlpack_device__()
+    return made
+
+
 def is_on_gpu(value: Any) -> bool:
-    return hasattr(value, "__dlpack_device__") and value.__dlpack_device__()[0] == DEVICE_TYPES["cuda"]
+    return hasattr(value, "__dlpack_device__") and value.__dlpack_device__()[0] == CUDA
 
 
 class GpuInput:
-    """A borrowed tensor. Asking for it makes its library order its pending work before the default stream."""
+    """A borrowed tensor. Asking for it makes its library order its pending work before the current stream."""
 
-    def __init__(self, name: str, value: Any) -> None:
-        self._capsule = value.__dlpack__(stream=_DEFAULT_STREAM)  # Keeps the memory alive.
+    def __init__(self, name: str, value: Any, is_ready: bool = False) -> None:
+        # It keeps the memory alive.
+        self._capsule = value.__dlpack__() if is_ready else value.__dlpack__(stream=current_stream())
         header = DLTensor.from_address(_capsule_pointer(id(self._capsule), _UNCONSUMED))
         self.shape: tuple[int, ...] = tuple(header.shape[: header.ndim])
         self.ndim = header.ndim
         if header.kind not in _NUMPY_KINDS:
             raise RelayqError(f"Input {name!r} has a dtype that no module takes. Convert it to float32.")
         self.dtype = header.dtype
-        self._address = (header.data or 0) + header.byte_offset
-        if header.device[1] != 0:
-            raise RelayqError(f"Input {name!r} is on GPU {header.device[1]}. Move it to GPU 0, the module's.")
+        self.address, self.gpu = (header.data or 0) + header.byte_offset, header.device[1]
         for axis, extent in enumerate(self.shape):
             if header.strides and extent > 1 and header.strides[axis] != math.prod(self.shape[axis + 1 :]):
                 raise RelayqError(f"Input {name!r} is not contiguous. Pass a contiguous copy of it.")
 
     def copy_to(self, address: int) -> None:
-        use_gpu()
-        size = ctypes.c_size_t(math.prod(self.shape) * self.dtype.itemsize)
-        call_driver(
-            "cuMemcpyDtoDAsync_v2", ctypes.c_uint64(address), ctypes.c_uint64(self._address), size, None
-        )
+        if size := math.prod(self.shape) * self.dtype.itemsize:
+            addresses = ctypes.c_uint64(address), ctypes.c_uint64(self.address)
+            call_on_stream("cuMemcpyDtoDAsync_v2", *addresses, ctypes.c_size_t(size))

@@ -3,11 +3,13 @@
 import contextlib
 import ctypes
 import functools
+import numbers
 import os
+import re
 import shutil
 import subprocess
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -40,25 +42,24 @@ def driver() -> ctypes.CDLL | None:
     return library if hasattr(library, "cuInit") else None
 
 
-def require_gpu() -> None:
-    library = driver()
+def require_gpu(number: int = 0) -> None:
+    library, count = driver(), ctypes.c_int()
     if library is None or library.cuInit(0):
         raise RelayqError(
             "Running a CUDA module needs an NVIDIA GPU and its driver, and this machine has none that works. "
             "Run it on another, or compile the model with `--target cpu`."
         )
-
-
-def use_gpu() -> None:
-    """Make GPU 0 current on this thread. The driver's calls need that, and unlike TVM's do not see to it."""
-    call_driver("cuCtxSetCurrent", _primary_context())
+    call_driver("cuDeviceGetCount", ctypes.byref(count))
+    if not isinstance(number, numbers.Integral) or not 0 <= number < count.value:
+        raise RelayqError(f"There is no GPU {number!r}. This machine's are 0 to {count.value - 1}.")
 
 
 @contextlib.contextmanager
-def keeping_current_gpu() -> Iterator[None]:
-    """TVM makes GPU 0 current and leaves it so. Afterwards, the caller's own is current again."""
+def on_gpu(number: int) -> Iterator[None]:
+    """Make it current on this thread, as the driver's calls need. Afterwards the caller's own is again."""
     callers = ctypes.c_void_p()
     call_driver("cuCtxGetCurrent", ctypes.byref(callers))
+    call_driver("cuCtxSetCurrent", _primary_context(number))
     try:
         yield
     finally:
@@ -66,9 +67,9 @@ def keeping_current_gpu() -> Iterator[None]:
 
 
 @functools.cache
-def _primary_context() -> ctypes.c_void_p:
+def _primary_context(number: int) -> ctypes.c_void_p:
     context = ctypes.c_void_p()
-    call_driver("cuDevicePrimaryCtxRetain", ctypes.byref(context), 0)
+    call_driver("cuDevicePrimaryCtxRetain", ctypes.byref(context), int(number))
     return context
 
 
@@ -81,16 +82,20 @@ def call_driver(name: str, *arguments: Any) -> None:
         raise RuntimeError(f"{name} failed: {(text.value or b'unknown error').decode()}")
 
 
-def compile_kernels(source: str, arch: str) -> bytearray:
-    """A fatbin with machine code for `arch` and PTX for later ones, without fast math."""
+def compile_kernels(source: str, architectures: Sequence[str]) -> bytearray:
+    """A fatbin without fast math. For each architecture it has machine code, and PTX for later ones."""
     with tempfile.TemporaryDirectory(prefix="relayq-") as folder:
         code, image = Path(folder, "kernels.cu"), Path(folder, "kernels.fatbin")
         code.write_text(source, encoding="utf-8")
-        command = [require_nvcc(), "--fatbin", "-O3", f"-arch={arch}", "-o", str(image), str(code)]
+        command = [require_nvcc(), "--fatbin", "-O3", "-DRQ_EACH_ARCHITECTURE", "-o", str(image), str(code)]
+        for real in architectures:
+            virtual = real.replace("sm", "compute")
+            command.append(f"-gencode=arch={virtual},code=[{real},{virtual}]")
+        command += ["--threads=0"] if len(architectures) > 1 else []
         result = subprocess.run(command, capture_output=True, text=True, check=False)
-        if "Unsupported gpu architecture" in result.stderr:
+        if lacking := re.search(r"Unsupported gpu architecture '[a-z]+_(\w+)'", result.stderr):
             raise RelayqError(
-                f"{command[0]} cannot compile for {arch}. Choose an architecture from "
+                f"{command[0]} cannot compile for sm_{lacking[1]}. Choose an architecture from "
                 "`nvcc --list-gpu-code`, or another toolkit (before sm_75, CUDA 12)."
             )
         if result.returncode:
