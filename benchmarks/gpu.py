@@ -24,7 +24,7 @@ from gpu_networks import NETWORKS
 from relayq.files import atomic_write
 
 STEP_SECONDS = 570
-REHEARSAL = {"networks": ["resnet18", "3x3-64"], "batches": [1], "size": 32, "tune_seconds": 20}
+REHEARSAL = {"networks": ["resnet18", "encoder"], "batches": [1], "size": 32, "tune_seconds": 20}
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -121,6 +121,7 @@ def main() -> None:
     }
     wanted = {name for name in steps if any(text in name for text in args.only)}
     wanted |= {f"{name.partition('.')[0]}.quantize" for name in wanted}
+    wanted |= {name.replace("whole-calls", "mma") for name in wanted}
     waiting = [name for name in steps if name in wanted - done]
     for number, name in enumerate(waiting[: args.steps], 1):
         print(f"[{number}/{len(waiting)}] {name}", flush=True)

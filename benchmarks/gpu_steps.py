@@ -16,17 +16,21 @@ from pathlib import Path
 from typing import Any
 
 import gpu_networks
+import gpu_users
 import numpy as np
 import onnx
+from gpu_qdq import with_qdq
 
 import relayq
 from relayq.runtime import installed
 
 Figures = dict[str, Any]
-Run = Callable[[int], np.ndarray]
+Step = Callable[[], Figures]
+Run = Callable[[int], Any]
 """Runs a network so many times on inputs that are on the GPU, and then fetches its result."""
 
 TESTS = Path(__file__).resolve().parent.parent / "tests/cuda"
+KINDS = ("mma", "dp4a")
 SANITIZER_TOOLS = ("memcheck", "racecheck")
 
 
@@ -68,44 +72,60 @@ class Workload:
         return self.timed(model.repeat, compare)
 
 
-def all_steps(args: argparse.Namespace) -> dict[str, Callable[[], Figures]]:
-    steps: dict[str, Callable[[], Figures]] = {
-        "tests": partial(run_tests, args),
-        "peaks": partial(peaks, args),
-    }
-    steps |= {f"tests-{tool}": partial(run_tests, args, tool) for tool in SANITIZER_TOOLS}
+def all_steps(args: argparse.Namespace) -> dict[str, Step]:
+    """In order of worth, for a GPU that is lent for a short time: one network beside each peer leads."""
     workloads = [Workload(network, batch, args) for network in args.networks for batch in args.batches]
-    # Every quick step comes before any that tunes, for a GPU that is lent for a short time.
+    first = workloads[: len(args.batches)]
+    steps: dict[str, Step] = {"tests-quick": partial(run_tests, args, "not slow")}
+    for work in first:
+        steps |= _untuned(work)
+    steps["peaks"] = partial(peaks, args)
+    for work in first:
+        steps[f"{work.name}.whole-calls"] = partial(whole_calls, work)
+    steps["decoding"] = partial(gpu_users.decoding, args)
+    steps[f"{first[0].name}.host-cpu"] = partial(host_cpu, first[0])
+    steps["tests-slow"] = partial(run_tests, args, "slow")
     for work in workloads:
-        steps[f"{work.name}.quantize"] = partial(quantize, work)
-        steps |= {
-            f"{work.name}.{kind}": partial(time_relayq, work, kind, tuned=False) for kind in ("dp4a", "mma")
-        }
-        steps[f"{work.name}.cudnn-float16"] = partial(time_torch, work)
+        steps |= _untuned(work)
+    steps |= {f"tests-{tool}": partial(run_tests, args, "", tool) for tool in SANITIZER_TOOLS}
     for work in workloads:
-        steps |= {
-            f"{work.name}.{kind}-tuned": partial(time_relayq, work, kind, tuned=True)
-            for kind in ("dp4a", "mma")
-        }
+        steps |= {f"{work.name}.{kind}-tuned": partial(time_relayq, work, kind, tuned=True) for kind in KINDS}
         steps[f"{work.name}.stock-tvm-tuning"] = partial(stock_tvm, work, tune_stock)
         steps[f"{work.name}.stock-tvm-tuned"] = partial(stock_tvm, work, time_stock)
-        steps[f"{work.name}.tensorrt"] = partial(time_tensorrt, work)
     return steps
 
 
-def run_tests(args: argparse.Namespace, sanitizer_tool: str = "") -> Figures:
-    command = [sys.executable, "-m", "pytest", "-q", *(["-m", "not slow"] if args.rehearse else [])]
+def _untuned(work: Workload) -> dict[str, Step]:
+    steps: dict[str, Step] = {"quantize": partial(quantize, work)}
+    steps |= {kind: partial(time_relayq, work, kind, tuned=False) for kind in KINDS}
+    steps |= {"cudnn-float16": partial(time_torch, work), "tensorrt": partial(time_tensorrt, work)}
+    return {f"{work.name}.{name}": step for name, step in steps.items()}
+
+
+def run_tests(args: argparse.Namespace, marks: str, sanitizer_tool: str = "") -> Figures:
+    command = [sys.executable, "-m", "pytest", "-q", "-m", marks]
+    if args.rehearse and marks != "not slow":
+        return {"skipped": "a rehearsal runs the quick tests alone"}
     if not sanitizer_tool:
         command += [str(TESTS)]
-    elif shutil.which("compute-sanitizer") and not args.rehearse:
+    elif shutil.which("compute-sanitizer"):
         sanitizer = ["compute-sanitizer", f"--tool={sanitizer_tool}", "--error-exitcode=1"]
         command = [*sanitizer, *command, str(TESTS / "test_cuda_kernels.py")]
     else:
-        return {"skipped": "needs compute-sanitizer and a real GPU"}
+        return {"skipped": "needs compute-sanitizer"}
     result = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=False)
     print(result.stdout)
     result.check_returncode()
     return {"summary": re.findall(r"\d+ passed.*", result.stdout)[-1]}
+
+
+def whole_calls(work: Workload) -> Figures:
+    module = next(path for kind in KINDS if (path := work.file(f"{kind}.so")).exists())
+    return gpu_users.whole_calls(module, work.inputs(), work.args)
+
+
+def host_cpu(work: Workload) -> Figures:
+    return gpu_users.host_cpu(work.file("cpu.so"), work.file("qdq.onnx"), work.inputs(), work.args)
 
 
 def peaks(args: argparse.Namespace) -> Figures:
@@ -121,35 +141,36 @@ def quantize(work: Workload) -> Figures:
     with relayq.qconfig(guard=False):  # Every layer stays 8-bit, whatever these weights make of it.
         mod = relayq.quantize(relayq.from_onnx(work.file("onnx")), dataset=[work.inputs()])
     work.file("ir").write_text(tvm.ir.save_json(mod))
-    np.save(work.file("npy"), relayq.build(mod, "cpu")(work.inputs()))
+    relayq.build(mod, "cpu").export_library(work.file("cpu.so"))
+    np.save(work.file("npy"), relayq.load(work.file("cpu.so"))(work.inputs()))
+    onnx.save(with_qdq(onnx.load(work.file("onnx"))), work.file("qdq.onnx"))
     return {"macs": sum(layer.macs for layer in relayq.layers(mod))}
 
 
 def time_relayq(work: Workload, instruction: str, tuned: bool) -> Figures:
-    """On a GPU with tensor cores, the dp4a build is that for sm_75, whose PTX the driver compiles."""
     import tvm
 
     from relayq.kernels.cuda.machine import machine_for
 
-    has_mma = machine_for(None).has_mma
-    if instruction == "mma" and not has_mma:
-        return {"skipped": "needs sm_80"}
-    target = "cuda:sm_75" if instruction == "dp4a" and has_mma else "cuda"
+    tensor_cores = instruction == "mma"
+    if tensor_cores and not machine_for(None).has_mma:
+        return {"skipped": "needs sm_75"}
     mod, log = tvm.ir.load_json(work.file("ir").read_text()), None
     if tuned:
         log = work.file(f"{instruction}.log")
         log.unlink(missing_ok=True)  # A step that is run again gets no more time than its peers.
-        relayq.tune(mod, target, seconds=work.args.tune_seconds, log=log)
-    figures = work.timed_module(relayq.build(mod, target, log=log), instruction)
-    if not figures["error"] < 3e-3:  # A float sum in another order may tip a few codes.
+        relayq.tune(mod, "cuda", work.args.tune_seconds, log, tensor_cores=tensor_cores)
+    figures = work.timed_module(relayq.build(mod, "cuda", log, tensor_cores=tensor_cores), instruction)
+    # A float sum in another order may tip a few codes, and each layer of the encoder has several.
+    if not figures["error"] < (0.1 if work.network == "encoder" else 3e-3):
         figures["failed"] = "its results differ from the CPU's"
     return figures | {"instruction": instruction}
 
 
 def stock_tvm(work: Workload, step: Callable[[Workload, Any, Any], Figures]) -> Figures:
     """With a fixed scale, which changes its results and not its speed."""
-    if installed.host_name() != "relay":
-        return {"skipped": "only TVM 0.19 has a quantizer"}
+    if installed.host_name() != "relay" or work.network == "encoder":
+        return {"skipped": "only TVM 0.19 has a quantizer, and that is for convs"}
     from engines import stock_from_onnx
     from tvm import relay
 
@@ -196,10 +217,12 @@ def time_torch(work: Workload) -> Figures:
 
 
 def time_tensorrt(work: Workload) -> Figures:
-    """In int8 with the placeholder scales that trtexec makes up."""
+    """Its version 11 takes its types from the file alone, and has dropped the options for them."""
     if work.args.rehearse or shutil.which("trtexec") is None:
         return {"skipped": "needs trtexec and a real GPU"}
-    options = ["--int8", "--fp16", "--useCudaGraph", "--noDataTransfers"]
-    command = ["trtexec", f"--onnx={work.file('onnx')}", *options]
+    usage = subprocess.run(["trtexec", "--help"], stdout=subprocess.PIPE, text=True, check=False).stdout
+    wanted = ("--int8", "--fp16", "--useCudaGraph", "--noDataTransfers")
+    options = [option for option in wanted if re.search(rf"^\s*{option}\s", usage, re.MULTILINE)]
+    command = ["trtexec", f"--onnx={work.file('qdq.onnx')}", *options]
     report = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout
     return {"ms": float(re.findall(r"GPU Compute Time: .*?median = ([\d.]+) ms", report)[-1])}

@@ -22,6 +22,13 @@ OPS: dict[str, Callable[..., Any]] = {
     "Flatten": lambda x: x.flatten(1),
     "Gemm": lambda x, weights, bias, **_: functional.linear(x, weights, bias),
     "GlobalAveragePool": lambda x: functional.adaptive_avg_pool2d(x, 1),
+    "LayerNormalization": lambda x, gain: functional.layer_norm(x, gain.shape, gain),
+    "MatMul": torch.matmul,
+    "Gelu": functional.gelu,
+    "Mul": torch.mul,
+    "Reshape": lambda x, shape: x.reshape(*x.shape[:2], *shape[2:]),
+    "Softmax": lambda x: x.softmax(-1),
+    "Transpose": lambda x, perm: x.permute(perm),
     "MaxPool": lambda x, kernel_shape, strides, pads: functional.max_pool2d(
         x, kernel_shape, strides, pads[:2]
     ),
@@ -35,6 +42,8 @@ def load(path: Path, batch: np.ndarray, on_gpu: bool) -> Callable[[int], np.ndar
     device, dtype = ("cuda", torch.float16) if on_gpu else ("cpu", torch.float32)
 
     def tensor(array: np.ndarray) -> Any:
+        if array.dtype.kind == "i":
+            return array.tolist()
         result = torch.tensor(array, device=device, dtype=dtype)
         return result.contiguous(memory_format=torch.channels_last) if result.ndim == 4 else result
 
@@ -61,6 +70,7 @@ def load(path: Path, batch: np.ndarray, on_gpu: bool) -> Callable[[int], np.ndar
             result = forward()
         replay = recording.replay
 
+    @torch.inference_mode()  # A graph that was recorded in that mode must be replayed in it.
     def run(times: int, _kept_alive: Any = given) -> np.ndarray:
         for _ in range(times):
             replay()

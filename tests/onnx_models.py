@@ -6,8 +6,10 @@ import warnings
 
 import numpy as np
 import onnx
-import onnxruntime
+import pytest
 from onnx import helper, numpy_helper
+
+onnxruntime = pytest.importorskip("onnxruntime")  # The packed GPU benchmark has no room for it.
 
 
 class Net:

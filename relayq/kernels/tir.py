@@ -1,5 +1,6 @@
 """Everything that differs between the TIR of TVM 0.19 and that of current TVM."""
 
+import ctypes
 import hashlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -242,3 +243,8 @@ def empty(shape: Sequence[int], dtype: str, device: Any) -> Any:
 
 def to_device(array: np.ndarray, device: Any) -> Any:
     return empty(array.shape, array.dtype.name, device).copyfrom(array)
+
+
+def use_gpu_stream(stream: int) -> None:
+    """For this thread's launches on GPU 0. TVM 0.19 would cut a plain int to 32 bits."""
+    tvm.cuda().set_raw_stream(stream if _CURRENT else ctypes.c_void_p(stream))

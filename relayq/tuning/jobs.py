@@ -122,7 +122,7 @@ class NetworkJob(Job):
 def _graph_timer(launch: Callable[[], Any], calls: int) -> Timer:
     """Launched one by one, small kernels would all take as long as a launch."""
     gpu, times = tvm.cuda(), math.ceil(_LAUNCHES_A_GRAPH / calls)
-    replay = Replay(lambda: [launch() for _ in range(times)], gpu.set_raw_stream, 0)
+    replay = Replay(lambda: [launch() for _ in range(times)], tir.use_gpu_stream, 0)
 
     def run(count: int, _kept_alive: Any = launch) -> None:
         with on_gpu(0):

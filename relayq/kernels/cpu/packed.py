@@ -49,6 +49,8 @@ LONGEST_RUN = 128
 # Independent sums that keep two multipliers with a latency of four busy.
 CHAINS = 8
 CACHED_BYTES = 256 << 10
+# Weights of this size stay there instead. Each thread then keeps its own tokens from layer to layer.
+CACHED_WEIGHT_BYTES = 640 << 10
 # The lines ahead that few tokens fetch their weights.
 STREAMING_PREFETCH = 32
 
@@ -309,6 +311,8 @@ class PackedMatmul(Generator):
         chunk = max(
             n for n in space["chunk"] if n == 1 or 2 * n * columns * product.packing.depth <= CACHED_BYTES
         )
+        if 4 * typical(layer.inputs[layer.arguments[1].source].size) <= CACHED_WEIGHT_BYTES:
+            chunk = 1
         return {
             "columns": columns,
             "panels": panels,
