@@ -3,23 +3,29 @@
 import json
 import time
 from argparse import Namespace
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from relayq import hosts
 from relayq.errors import RelayqError
+from relayq.graph.state import TOKENS
 from relayq.report import text
 from relayq.runtime.model import Model, load
 from relayq.runtime.timing import made_up_inputs
 
 _LEAST_RUNS = 3
+_PROMPT = 256
 
 
 def run(args: Namespace) -> None:
     model = load(args.module, args.threads)
+    if _is_decoder(model) and not (args.shape or args.layers):
+        _time_stream(model, args)
+        return
     if not all(isinstance(n, int) for _, shape in args.shape for n in shape):
         raise RelayqError("bench times one size, so --shape takes no bounds here.")
     shapes = model.shapes(dict(args.shape))
@@ -37,22 +43,70 @@ def run(args: Namespace) -> None:
         print(_kernel_table(result["kernels"]), end="\n\n")
     for name, shape in shapes.items():
         print(text.printable(f"{name}: {text.shape(shape)}"))
-    where = "the GPU, copies included" if model.device == "cuda" else f"{model.threads} CPU thread(s)"
     print(
         "{median_ms:.3f} ms a call (median of {runs}; fastest {min_ms:.3f}, 90% within {p90_ms:.3f}) "
-        "on {where}.".format(where=where, **result)
+        "on {where}.".format(where=_where(model), **result)
     )
+
+
+def _is_decoder(model: Model) -> bool:
+    return (
+        model.has_state
+        and any(port.name == TOKENS for port in model.stream().inputs)
+        and bool(model.stream().capacity)
+    )
+
+
+def _time_stream(model: Model, args: Namespace) -> None:
+    """A prompt, and then single tokens after it."""
+    stream = model.stream()
+    count = min(_PROMPT, (stream.capacity or 0) - 1) or 1
+    given: dict[str, Any] = dict(
+        zip((x.name for x in stream.inputs), made_up_inputs(stream.inputs, model.shapes()), strict=True)
+    )
+    given = {
+        name: np.repeat(x[:, :1], count, 1) if name == TOKENS or not x.size else x
+        for name, x in given.items()
+    }
+
+    def after(past: int, tokens: int) -> None:
+        stream.cut(past)
+        stream(**given | {TOKENS: given[TOKENS][:, :tokens]})
+
+    prompt = _timed(partial(after, 0, count), args.time / 2)
+    result = {
+        "device": model.device,
+        "threads": model.threads,
+        **_timed(partial(after, count, 1), args.time / 2),
+    }
+    result |= {"prompt_tokens": count, "prompt_ms": prompt["median_ms"]}
+    rates = 1e3 * count / prompt["median_ms"], 1e3 / result["median_ms"]
+    sentence = "{:,.0f} tokens a second in a prompt of {}, and {:,.0f} after it, on {}."
+    print(
+        json.dumps(result, indent=2)
+        if args.json
+        else sentence.format(rates[0], count, rates[1], _where(model))
+    )
+
+
+def _where(model: Model) -> str:
+    return "the GPU, copies included" if model.device == "cuda" else f"{model.threads} CPU thread(s)"
 
 
 def latency(
     model: Model, seconds: float, shapes: Mapping[str, Sequence[int]] | None = None
 ) -> dict[str, Any]:
-    """NumPy in to NumPy out, after a first call that is not counted."""
-    arrays, times = made_up_inputs(model.inputs, shapes or model.shapes()), list[float]()
-    model(*arrays)
+    """NumPy in to NumPy out."""
+    return _timed(partial(model, *made_up_inputs(model.inputs, shapes or model.shapes())), seconds)
+
+
+def _timed(call: Callable[[], Any], seconds: float) -> dict[str, Any]:
+    """The first call is not counted."""
+    times: list[float] = []
+    call()
     end = time.perf_counter() + seconds
     while (start := time.perf_counter()) < end or len(times) < _LEAST_RUNS:
-        model(*arrays)
+        call()
         times.append(time.perf_counter() - start)
     least, median, most = (1e3 * np.percentile(times, [0, 50, 90])).tolist()
     return {"runs": len(times), "median_ms": median, "min_ms": least, "p90_ms": most}

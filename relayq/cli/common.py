@@ -96,6 +96,9 @@ def print_guard_choice(findings: "Findings | None", config: QConfig) -> None:
     """The library has logged it as Python; these are the same skip lists as options."""
     if findings is None:
         return
+    if findings.weight_only:
+        print("On the command line, --save-ranges and --load-ranges repeat that choice.")
+        return
     indices, names = findings.skip_conv_layers, findings.skip_layers
     if len(indices) > len(config.skip_conv_layers) or len(names) > len(config.skip_layers):
         options = [f"--skip-conv-layers={','.join(map(str, indices))}"] if indices else []

@@ -1,8 +1,8 @@
 """The precautions that a kernel takes. It goes without one only where intervals prove that it may."""
 
 import math
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import astuple, dataclass, replace
 
 from relayq.graph.codec import storable
 from relayq.graph.layer import Layer, Operand
@@ -34,6 +34,10 @@ class Care:
     """It checks for a NaN to be rounded, an index out of range and a division of integers by zero."""
     poisons: bool = False
     """On a GPU: its result is an output, which shows whether an earlier kernel refused."""
+
+    @staticmethod
+    def for_all(cares: Iterable["Care"]) -> "Care":
+        return Care(*map(any, zip(*map(astuple, cares), strict=True)))
 
 
 NO_CARE = Care()

@@ -10,7 +10,7 @@ from typing import Any
 from relayq.graph.codec import storable
 from relayq.graph.node import TensorType
 from relayq.graph.sizes import typical
-from relayq.kernels.builder import Builder, Memory, Shifted, unravel
+from relayq.kernels.builder import Builder, Memory, Shifted, minimum, unravel
 from relayq.kernels.kernel import Kernel, Knobs, Space, import_backend
 from relayq.kernels.tir import Expr
 
@@ -44,7 +44,8 @@ class Loop:
     """`start` runs once, and then `stages` at each of the `turns`.
 
     With `samples`, each of them takes those turns, and no turn depends on another. They are then tiles for
-    the target's driver, and each thread has its own `scratch`.
+    the target's driver, and each thread has its own `scratch`. With a `band`, a turn moves each slot by
+    so many strides, but by no more than `last` in all: the last band steps back to overlap the one before.
     """
 
     turns: int
@@ -52,6 +53,8 @@ class Loop:
     start: tuple[Stage, ...] = ()
     scratch: tuple[TensorType, ...] = ()
     samples: int = 0
+    band: int = 0
+    last: int = 0
 
     @property
     def macs(self) -> int:
@@ -106,6 +109,7 @@ class Loop:
 
         def tile(number: Expr) -> None:
             sample, turn = (k.let(i, "turn") for i in unravel(number, (self.samples, self.turns)))
+            turn = k.let(minimum(turn * self.band, self.last), "first") if self.band else turn
             take_turn([k.scratch(x.size, x.dtype, "between") for x in self.scratch], turn, sample)
 
         if self.samples:

@@ -46,8 +46,9 @@ class Findings:
     """`mode` is "static", "dynamic" or "weights" (compressed). Without a dataset no output is measured.
 
     `error` is that of the worst part of the outputs on the `held_back` samples, and None if there were too
-    few to hold any back. On them `changed` of the `answers` differ from float's. The skip lists are those
-    that give this model with no guard. If the samples fall into a few `groups` of look-alikes, the error is
+    few to hold any back. On them `changed` of the `answers` differ from float's. The skip lists, with the
+    layers that are `weight_only`, give this model with no guard.
+    If the samples fall into a few `groups` of look-alikes, the error is
     only that on more of the same. A compressed decoder has its `divergence` from float in place of an error.
     """
 
@@ -63,4 +64,5 @@ class Findings:
     changed: int = 0
     answers: int = 0
     groups: int = 0
+    weight_only: tuple[int | str, ...] = ()
     divergence: float | None = None

@@ -84,6 +84,7 @@ class Report:
             "budget",
             "skip_conv_layers",
             "skip_layers",
+            "weight_only",
         )
         return {
             "version": VERSION,

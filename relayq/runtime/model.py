@@ -48,6 +48,7 @@ class Model:
         self, executor: Executor, manifest: Manifest, pool: Pool, threads: int | None, gpu: int = 0
     ) -> None:
         self._plan = StreamPlan.of(manifest.stream) if manifest.stream else None
+        self.has_state = self._plan is not None
         self._step_inputs = ports(manifest.inputs) or executor.inputs
         self._step_outputs = ports(manifest.outputs)
         self.inputs: tuple[Port, ...] = self._plan.inputs if self._plan else self._step_inputs

@@ -1,13 +1,17 @@
 """Two layers in one kernel give the bits that they give apart."""
 
+import math
+
 import numpy as np
 import pytest
 from graphs import assert_close, conv, graph_of, random_inputs, requantized
+from onnx_models import Net, relative_error, run_onnxruntime
 
+import relayq
 from relayq.graph import build as b
 from relayq.graph import compose as c
 from relayq.graph.ops import evaluate
-from relayq.kernels.cpu import chains
+from relayq.kernels.cpu import attention_chains, chains
 from relayq.kernels.jit import compile_graph
 from relayq.library import Library
 
@@ -37,3 +41,31 @@ def test_a_depthwise_conv_and_its_projection(samples, size, stride, residual, bo
     np.testing.assert_array_equal(library(*inputs), apart)
     if not bordered:
         assert_close(apart, evaluate(graph, *inputs)[0])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("batch", "tokens", "quantized"), [(1, 131, True), (2, 40, False), ("batch", "tokens", True)]
+)
+def test_attention_runs_in_bands(batch, tokens, quantized, monkeypatch):
+    net = Net()
+    x, mask = net.input(batch, tokens, 64), net.input(batch, 1, 1, tokens)
+    queries, keys, values = (net.Reshape(net.dense(x, 64, 64), [0, 0, 4, 16]) for _ in range(3))
+    scores = net.MatMul(net.Transpose(queries, perm=[0, 2, 1, 3]), net.Transpose(keys, perm=[0, 2, 3, 1]))
+    weights = net.Softmax(net.Add(net.Mul(scores, 0.25), mask))
+    mixed = net.Transpose(net.MatMul(weights, net.Transpose(values, perm=[0, 2, 1, 3])), perm=[0, 2, 1, 3])
+    model, rng = net.model(net.dense(net.Reshape(mixed, [0, 0, 64]), 64, 8)), np.random.default_rng(0)
+    mod = relayq.quantize(relayq.from_onnx(model)) if quantized else relayq.from_onnx(model)
+    chained = relayq.build(mod)
+    assert "cpu.attention_in_bands" in [kernel["name"] for kernel in chained.manifest.kernels.values()]
+    monkeypatch.setattr(attention_chains, "FEWEST_TILES", math.inf)
+    apart = relayq.build(mod)
+    for n, length in [(1, 1), (3, 50)] if batch == "batch" else [(batch, tokens)]:
+        feeds = {
+            x: rng.standard_normal((n, length, 64), "float32"),
+            mask: rng.standard_normal((n, 1, 1, length), "float32"),
+        }
+        np.testing.assert_array_equal(chained(**feeds), apart(**feeds))
+        assert relative_error(chained(**feeds), run_onnxruntime(model, feeds)[0]) < (
+            0.04 if quantized else 1e-5
+        )

@@ -1,5 +1,7 @@
 """Compressing a decoder under its guard, and `relayq generate`."""
 
+import json
+
 import numpy as np
 import pytest
 from decoders import WORDS, decoder, exact_logits, save_with_tokenizer, tokens
@@ -100,3 +102,9 @@ def test_text_is_read_as_editors_save_it(tmp_path):
     path.write_text("a", "utf-16")
     with pytest.raises(RelayqError, match="not UTF-8"):
         read_text(path)
+
+
+@pytest.mark.slow
+def test_bench_times_a_decoder_as_a_stream(module, capsys):
+    assert main(["bench", str(module), "--time", "0.1s", "--json"]) == 0
+    assert json.loads(capsys.readouterr().out)["prompt_tokens"] == 256

@@ -3,6 +3,7 @@
 from relayq.graph.node import Graph
 from relayq.kernels.arange import Arange
 from relayq.kernels.cpu.attention import Attend
+from relayq.kernels.cpu.attention_chains import chain_attention
 from relayq.kernels.cpu.borders import add_borders
 from relayq.kernels.cpu.chains import chain_kernels, turns_as_tiles
 from relayq.kernels.cpu.channelwise import Channelwise
@@ -53,7 +54,7 @@ CANDIDATES = (
 
 
 def finish(planned: Graph, machine: Cpu) -> Graph:
-    return chain_kernels(planned)
+    return chain_attention(chain_kernels(planned))
 
 
 def arrange(graph: Graph, machine: Cpu) -> Graph:

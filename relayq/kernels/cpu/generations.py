@@ -6,7 +6,7 @@ kernel returns at once on a generation that it is not for. The plans' last kerne
 
 import hashlib
 from collections.abc import Sequence
-from dataclasses import astuple, replace
+from dataclasses import replace
 from typing import Any
 
 from relayq.graph.layer import Layer
@@ -59,7 +59,7 @@ def _one_of(alternatives: Sequence[Node]) -> Node:
         Stage(node.attrs["kernel"], tuple(map(Slot, (*map(inputs.index, node.inputs), len(inputs)))))
         for node in alternatives
     )
-    care = Care(*map(any, zip(*(astuple(stage.kernel.care) for stage in stages), strict=True)))
+    care = Care.for_all(stage.kernel.care for stage in stages)
     model = alternatives[0]
     layer = Layer.without_program([x.tensor for x in inputs], model.tensor)
     kernel = Kernel("cpu.one_of", layer, stages[0].kernel.machine, care, Loop(1, stages))

@@ -13,14 +13,20 @@ from relayq.quantizer.calibrate.activations import Rounding, Static
 from relayq.quantizer.calibrate.network import Network, Place, QuantizedLayer
 from relayq.quantizer.calibrate.weights import Weights
 
+WEIGHT_ONLY = "weight_only: 8-bit weights under float activations"
+
 
 @dataclass
 class Decisions:
-    """`operands` and `weights` are by layer. `stored` is for the tensors that no layer multiplies."""
+    """`operands` and `weights` are by layer. `stored` is for the tensors that no layer multiplies.
+
+    `weight_only` has 8-bit weights for some of the layers that are taken out of 8 bits, by their `order`.
+    """
 
     operands: dict[Place, tuple[Rounding, ...]] = field(default_factory=dict)
     weights: dict[Place, Weights] = field(default_factory=dict)
     stored: dict[Place, Static] = field(default_factory=dict)
+    weight_only: dict[int, Weights] = field(default_factory=dict)
 
     def data(self, layer: QuantizedLayer) -> Rounding | None:
         return self.operands[layer.place][0] if layer.operands else None
@@ -66,7 +72,9 @@ class Simulation:
         if place in self.layers:
             node = self._layer(self.layers[place], node)
         elif old.op == "conv":
-            exact = (self._sources[self.network.places[x]] for x in old.inputs)
+            exact = [self._sources[self.network.places[x]] for x in old.inputs]
+            if old.info and old.info.precision != "int8" and old.info.order in self.decisions.weight_only:
+                exact[:2] = self.operands(exact[0], self.decisions.weight_only[old.info.order])
             node = node.with_inputs(exact)
         self._sources[place] = self.tensor(place, node)
         return self._sources[place]

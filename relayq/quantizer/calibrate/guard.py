@@ -18,12 +18,13 @@ from relayq.graph.sizes import at, bind, typical
 from relayq.kernels.jit import BadValue
 from relayq.numerics.error import WORST
 from relayq.passes.marks import FOR_RUNTIMES
-from relayq.quantizer.calibrate.decisions import Decisions
+from relayq.quantizer.calibrate.decisions import WEIGHT_ONLY, Decisions
 from relayq.quantizer.calibrate.fit import LayerFit
 from relayq.quantizer.calibrate.judging import Outputs, Verdict
 from relayq.quantizer.calibrate.network import Network, Place, QuantizedLayer
 from relayq.quantizer.calibrate.probe import Probes
 from relayq.quantizer.calibrate.search import apportion, cheapest
+from relayq.quantizer.calibrate.weights import without_data
 from relayq.quantizer.runner import Sample, run_on
 from relayq.quantizer.workers import progress
 from relayq.runtime.executor import Port
@@ -41,6 +42,10 @@ MOVE_COST = 16
 SEARCH_SAMPLES = 8
 # By chance alone, the kernels' error may be this many times the simulation's.
 AGREEMENT = 1.25
+# For the speed of 8-bit weights, the error may grow by this factor. So many layers are tried one by one.
+WEIGHT_ONLY_SLACK, WEIGHT_ONLY_TRIALS = 1.05, 4
+# Rounding an input to 16 bits pays from so many products for each value that is rounded.
+WEIGHT_ONLY_SIZE = 128
 # How the layer table's reason starts for a layer that the guard kept in float.
 REASON = "guard"
 
@@ -63,7 +68,7 @@ class Guard:
     fits: Mapping[Place, LayerFit]
 
     def __post_init__(self) -> None:
-        self._verdicts: dict[tuple[frozenset[int], bool], Verdict] = {}
+        self._verdicts: dict[tuple[frozenset[int], frozenset[int], bool], Verdict] = {}
         self._on_kernels = True
         self.layers: dict[int, list[QuantizedLayer]] = defaultdict(list)
         for layer in self.network.layers:
@@ -82,7 +87,7 @@ class Guard:
         return LIMIT if self.network.graph.attrs.get(FOR_RUNTIMES) else TOLERATED
 
     def choose(self) -> dict[int, str]:
-        """The layers to keep in float, and why."""
+        """The layers whose inputs are to stay in float, and why. It sets the decisions' `weight_only`."""
         config = self.network.config
         has_budget = config.max_error is not None or config.metric is not None
         if not has_budget and not (config.guard and all(map(_has_default_numerics, self.network.layers))):
@@ -99,14 +104,36 @@ class Guard:
             raised = search()
         if not raised:
             return {}
+        self._keep_weights_in_8_bits(raised, has_budget)
         total = sum(self._noise.values()) or 1
-        return {
+        reasons = {
             order: f"{REASON}: it caused {self._noise[order] / total:.0%} of the error" for order in raised
         }
+        return reasons | {order: f"{reasons[order]}; {WEIGHT_ONLY}" for order in self.decisions.weight_only}
+
+    def _keep_weights_in_8_bits(self, raised: Sequence[int], has_budget: bool) -> None:
+        """Where the error came from a layer's input, its weights may stay 8-bit, at twice float's speed."""
+        if self.network.graph.attrs.get(FOR_RUNTIMES):
+            return
+        limit = min(max(GOAL, WEIGHT_ONLY_SLACK * self.error(raised)), max(LIMIT, self.error(raised)))
+        suited = [
+            x
+            for order in raised
+            for x in self.layers[order]
+            if len(self.layers[order]) == 1 and _suits_weight_only(x)
+        ]
+        suited.sort(key=lambda layer: -self._macs[layer.order])
+        weights = {layer.order: without_data(layer, None) for layer in suited}
+        singles = [[order] for order in weights][:WEIGHT_ONLY_TRIALS]
+        for orders in (list(weights), *singles):
+            before = self.decisions.weight_only
+            self.decisions.weight_only = before | {order: weights[order] for order in orders}
+            if not (self._meets_users_budget(raised) if has_budget else self.error(raised) <= limit):
+                self.decisions.weight_only = before
 
     def verdict(self, raised: Collection[int]) -> Verdict:
         """With these layers in float."""
-        key = frozenset(raised), self._on_kernels
+        key = frozenset(raised), frozenset(self.decisions.weight_only), self._on_kernels
         if key not in self._verdicts:
             self._verdicts[key] = self._judged(self._model(raised), len(self.samples))
         return self._verdicts[key]
@@ -220,6 +247,13 @@ class Guard:
             for each in (self.reference[:count], outputs)
         )
         return judge.verdict(exact, found)
+
+
+def _suits_weight_only(layer: QuantizedLayer) -> bool:
+    if not layer.has_filters or layer.groups > 1:
+        return False
+    filters, *depth = layer.node.inputs[1].shape
+    return min(filters, math.prod(depth)) >= WEIGHT_ONLY_SIZE
 
 
 def _has_default_numerics(layer: QuantizedLayer) -> bool:

@@ -19,7 +19,7 @@ from relayq.passes.attention import is_exponentials
 from relayq.quantizer.calibrate import saved
 from relayq.quantizer.calibrate.activations import Dynamic, Rounding, Static, scheme_of
 from relayq.quantizer.calibrate.choices import HeldChoices
-from relayq.quantizer.calibrate.decisions import Decisions, Simulation
+from relayq.quantizer.calibrate.decisions import WEIGHT_ONLY, Decisions, Simulation
 from relayq.quantizer.calibrate.fit import fit_layers
 from relayq.quantizer.calibrate.guard import Guard
 from relayq.quantizer.calibrate.measure import accumulated_sqnr, layer_findings
@@ -144,6 +144,4 @@ def _compress_weight_only(network: Network) -> Network:
         return node.with_inputs([node.inputs[0], weights[old], node.inputs[2]]) if old in weights else node
 
     compressed = Network(network.graph.rewrite(compress), network.config)
-    return compressed.with_float(
-        {layer.order: "weight_only: 8-bit weights, float arithmetic" for layer in layers}
-    )
+    return compressed.with_float({layer.order: WEIGHT_ONLY for layer in layers})

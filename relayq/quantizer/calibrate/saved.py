@@ -38,7 +38,10 @@ def save(path: PathLike, network: Network, decisions: Decisions, reasons: dict[i
     """`network` is as annotated, and `reasons` has the layers that calibration left in float."""
     sections: dict[str, dict[str, Any]] = {name: {} for name in SECTIONS}
     for key, layer in _keyed_layers(network):
-        entry = sections["layers"][key] = {"float": reasons[layer.order]} if layer.order in reasons else {}
+        entry: dict[str, Any] = {"float": reasons[layer.order]} if layer.order in reasons else {}
+        sections["layers"][key] = entry
+        if layer.order in decisions.weight_only:
+            entry["weight_only"] = True
         if layer.order not in reasons:
             entry["inputs"] = [_describe(rounding) for rounding in decisions.operands[layer.place]]
             if layer.has_filters:
@@ -68,6 +71,8 @@ def load(path: PathLike, network: Network) -> tuple[Decisions, dict[int, str]]:
             entry = content["layers"][key]
             if "float" in entry:
                 reasons[layer.order] = str(entry["float"])
+                if entry.get("weight_only") and layer.has_filters:
+                    decisions.weight_only[layer.order] = without_data(layer, None)
                 continue
             decisions.operands[layer.place] = tuple(_operands(entry["inputs"], layer, network, shared))
             if layer.weights is not None:

@@ -9,6 +9,7 @@ from dataclasses import replace
 from relayq.graph.node import LayerInfo, int8_share
 from relayq.numerics.error import decibels
 from relayq.passes.layer_table import layer_table
+from relayq.quantizer.calibrate.decisions import WEIGHT_ONLY
 from relayq.quantizer.calibrate.guard import REASON
 from relayq.quantizer.calibrate.network import Network
 from relayq.quantizer.findings import Findings
@@ -22,13 +23,16 @@ def conclude(findings: Findings, network: Network) -> Findings:
     """Add the skip lists and the summary, and log that. `network` is the final one."""
     table, config = layer_table(network.graph), network.config
     raised = [info for info in table if info.reason.startswith(REASON)]
+    weight_only = [info for info in raised if info.reason.endswith(WEIGHT_ONLY)]
+    skipped = [info for info in raised if info not in weight_only]
     findings = replace(
         findings,
         skip_conv_layers=(
             *config.skip_conv_layers,
-            *(info.index for info in raised if info.index is not None),
+            *(info.index for info in skipped if info.index is not None),
         ),
-        skip_layers=(*config.skip_layers, *(info.name for info in raised if info.index is None)),
+        skip_layers=(*config.skip_layers, *(info.name for info in skipped if info.index is None)),
+        weight_only=tuple(info.name if info.index is None else info.index for info in weight_only),
     )
     lines = [_coverage(table, findings)]
     if findings.error is not None:
@@ -48,9 +52,12 @@ def conclude(findings: Findings, network: Network) -> Findings:
     if raised:
         lists = {"skip_conv_layers": findings.skip_conv_layers, "skip_layers": findings.skip_layers}
         options = "".join(f"{name}={list(items)}, " for name, items in lists.items() if items)
-        lines.append(
-            f"The guard kept {len(raised)} in float. To repeat its choice: qconfig({options}guard=False)"
-        )
+        kept = f"{len(raised)} in float"
+        if weight_only:
+            by_layer = {key: {"weight_only": True} for key in findings.weight_only}
+            options += f"layer_options={by_layer}, "
+            kept += f", {len(weight_only)} of them with 8-bit weights"
+        lines.append(f"The guard kept {kept}. To repeat its choice: qconfig({options}guard=False)")
     over_budget = findings.error is not None and findings.budget and findings.error > findings.budget
     if over_budget:
         lines.append(
