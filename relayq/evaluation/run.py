@@ -37,10 +37,12 @@ def evaluate(
         reference = relayq.build(relayq.from_onnx(reference, {x.name: x.shape for x in model.inputs}))
     reference = None if reference is None else _opened(reference)
 
+    ports = getattr(model, "outputs", ())
+    open_outputs = [i for i, port in enumerate(ports) if None in (port.shape or ())]
     if isinstance(data, Images):
-        scores, total = Scores(lambda number: str(data.paths[number]), data.class_names), len(data)
+        scores, total = Scores(lambda number: str(data.paths[number]), data.class_names, open_outputs), len(data)
     else:
-        scores, total = Scores("sample {}".format, ()), None
+        scores, total = Scores("sample {}".format, (), open_outputs), None
     seconds = []
     with tqdm(desc="Evaluating", total=total, unit=" samples", leave=False, disable=None, delay=0.5) as bar:
         for batch, labels in labelled_batches(data, inputs):
@@ -49,7 +51,7 @@ def evaluate(
             seconds.append(perf_counter() - start)
             scores.add(found, _by_sample(reference, batch) if reference else [], labels)
             bar.update(batch.count)
-    names = [port.name for port in getattr(model, "outputs", ())]
+    names = [port.name for port in ports]
     return scores.result(names or [f"output{i}" for i in range(len(found))], seconds)
 
 

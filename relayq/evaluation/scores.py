@@ -2,7 +2,7 @@
 
 import heapq
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
@@ -51,6 +51,8 @@ class Evaluation:
     worst: tuple[BadSample, ...]
     median_ms: float
     samples_per_second: float
+    other_sizes: int = 0
+    """The samples for which a result has another size than the reference's, and counts as wholly wrong."""
 
     @property
     def drop(self) -> float | None:
@@ -94,9 +96,10 @@ class _OutputMeter:
 class Scores:
     """`name_of` names a sample by its number. `class_names` are those that labels were numbered from."""
 
-    def __init__(self, name_of: Callable[[int], str], class_names: Sequence[str]) -> None:
-        self.name_of, self.class_names = name_of, class_names
-        self.samples = 0
+    def __init__(self, name_of: Callable[[int], str], class_names: Sequence[str], open_outputs: Container[int] = ()) -> None:
+        """An output whose number is among the `open_outputs` may have another size than the reference's."""
+        self.name_of, self.class_names, self.open_outputs = name_of, class_names, open_outputs
+        self.samples = self.other_sizes = 0
         self.hits: dict[str, int] = {}
         self.meters: list[_OutputMeter] = []
         self.worst: list[BadSample] = []
@@ -119,7 +122,9 @@ class Scores:
             if labels is not None:
                 self._count("reference_top1", reference[:, 0] == labels)
         if expected:
-            badness = self._compare(expected, found)
+            has_other_size = any(x.shape != y.shape for x, y in zip(found, expected, strict=False))
+            badness = np.maximum(self._compare(expected, found), has_other_size)
+            self.other_sizes += count * has_other_size
 
         def of_sample(values: np.ndarray | None, row: int) -> int | None:
             return None if values is None else int(np.ravel(values[row])[0])
@@ -140,6 +145,7 @@ class Scores:
             worst=tuple(self.worst),
             median_ms=1e3 * float(np.median(call_seconds)),
             samples_per_second=self.samples / sum(call_seconds),
+            other_sizes=self.other_sizes,
         )
 
     def _count(self, name: str, hits: np.ndarray) -> None:
@@ -147,12 +153,15 @@ class Scores:
 
     def _compare(self, expected: Sequence[np.ndarray], found: Sequence[np.ndarray]) -> np.ndarray:
         """Returns each sample's error in its worst output."""
+        found = [
+            _all_wrong(exact) if i in self.open_outputs and x.shape != exact.shape else x
+            for i, (x, exact) in enumerate(zip(found, expected, strict=False))
+        ] + list(found[len(expected) :])
         shapes = [[x.shape[1:] for x in outputs] for outputs in (found, expected)]
         if shapes[0] != shapes[1]:
             raise RelayqError(
                 f"The module's outputs have shapes {shapes[0]}, and the reference's {shapes[1]}. "
-                "Give the model that the module was compiled from. Results whose sizes depend on the data "
-                "cannot be compared."
+                "Give the model that the module was compiled from."
             )
         self.meters = self.meters or [_OutputMeter() for _ in found]
         for meter, exact, approximate in zip(self.meters, expected, found, strict=True):
@@ -182,6 +191,11 @@ class Scores:
         if not self.samples:
             logger.warning("The labels are not used: %s.", reason)
         return None
+
+
+def _all_wrong(expected: np.ndarray) -> np.ndarray:
+    """What stands for a result of another size."""
+    return np.zeros_like(expected) if expected.dtype.kind == "f" else ~expected
 
 
 def _class_scores(outputs: Sequence[np.ndarray]) -> np.ndarray | None:

@@ -115,7 +115,9 @@ class Device:
         return [self.value("int32", "rq_pack", *padded[i : i + 4]) for i in range(0, len(padded), 4)]
 
     def unpack(self, words: Words, dtype: str) -> list[Expr]:
-        if dtype.endswith("int8"):
+        if dtype == "uint8":
+            return [self.value(dtype, "rq_byte", word, number) for word in words for number in range(4)]
+        if dtype == "int8":
             return [convert(word >> index(shift), dtype) for word in words for shift in (0, 8, 16, 24)]
         return [word if dtype == "int32" else self.value(dtype, "__int_as_float", word) for word in words]
 

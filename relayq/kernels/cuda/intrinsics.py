@@ -124,14 +124,18 @@ __device__ __forceinline__ int rq_pack(unsigned char a, unsigned char b, unsigne
 }""",
     # Before sm_86 the sums already keep the slow converter busy, so the byte becomes the low bits of 2^23.
     "rq_widen": """
-__device__ __forceinline__ float rq_widen(unsigned char byte) {
+__device__ __forceinline__ float rq_widen(unsigned byte) {
 #if __CUDA_ARCH__ >= 860
-  float wide;
-  asm("cvt.rn.f32.u8 %0, %1;" : "=f"(wide) : "r"((int)byte));
-  return wide;
+  return __uint2float_rn(byte);
 #else
   return __int_as_float(__byte_perm(byte, 0x4B000000, 0x7440)) - 8388608.f;
 #endif
+}""",
+    "rq_byte": """
+__device__ __forceinline__ unsigned char rq_byte(int word, int number) {
+  unsigned byte = __byte_perm(word, 0, 0x4440 + number);
+  __builtin_assume(byte < 256);
+  return byte;
 }""",
     "rq_load": """
 template <int kBytes> __device__ __forceinline__ void rq_load(void* result, const void* address) {

@@ -46,6 +46,9 @@ AGREEMENT = 1.25
 WEIGHT_ONLY_SLACK, WEIGHT_ONLY_TRIALS = 1.05, 4
 # Rounding an input to 16 bits pays from so many products for each value that is rounded.
 WEIGHT_ONLY_SIZE = 128
+# The time that such a layer loses, as a share of what it would lose in float. With few pixels it mostly waits
+# for its weights, which are no larger than before.
+WEIGHT_ONLY_PRICE, FEW_PIXELS, FEW_PIXELS_PRICE = 1 / 3, 8, 0.1
 # How the layer table's reason starts for a layer that the guard kept in float.
 REASON = "guard"
 
@@ -151,9 +154,9 @@ class Guard:
         remaining = max(sum(self._noise.values()), GOAL**2)
         affordable = []
         for order in self._ranked:
-            if self._macs[order] <= spare and self._noise[order] >= WORTHWHILE * remaining:
+            if self._price(order) <= spare and self._noise[order] >= WORTHWHILE * remaining:
                 affordable.append(order)
-                spare -= self._macs[order]
+                spare -= self._price(order)
                 remaining = max(remaining - self._noise[order], GOAL**2)
         reached = self.error(affordable)
         if reached > LIMIT:
@@ -162,6 +165,14 @@ class Guard:
         if self.error(()) <= goal:
             return []
         return self._search(affordable, lambda raised: self.error(raised) <= goal)
+
+    def _price(self, order: int) -> float:
+        """The multiply-adds that cost as much time in float as this layer will, once it is out of 8 bits."""
+        (layer, *others), macs = self.layers[order], self._macs[order]
+        if others or not _suits_weight_only(layer) or self.network.graph.attrs.get(FOR_RUNTIMES):
+            return macs
+        waits_for_weights = typical(math.prod(layer.node.shape[:-1])) <= FEW_PIXELS
+        return macs * (FEW_PIXELS_PRICE if waits_for_weights else WEIGHT_ONLY_PRICE)
 
     def _search(self, ranked: Sequence[int], enough: Callable[[Sequence[int]], bool]) -> list[int]:
         return cheapest(ranked, self._cost, enough)
