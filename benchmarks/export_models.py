@@ -26,6 +26,8 @@ ONNX_MODELS = {"minilm": "Xenova/all-MiniLM-L6-v2"}
 TRANSFORMERS_MODELS = {
     "wav2vec2": ("facebook/wav2vec2-base-960h", "Wav2Vec2ForCTC", (1, 32000), ["logits"]),
     "wav2vec2_open": ("facebook/wav2vec2-base-960h", "Wav2Vec2ForCTC", (1, 32000), ["logits"]),
+    "vit_base": ("google/vit-base-patch16-224", "ViTForImageClassification", (1, 3, 224, 224), ["logits"]),
+    "whisper_encoder": ("openai/whisper-tiny", "WhisperModel", (1, 80, 3000), ["last_hidden_state"]),
     "detr": (
         "facebook/detr-resnet-50",
         "DetrForObjectDetection",
@@ -62,6 +64,7 @@ def export_transformers(name: str, path: Path) -> None:
 
     repository, kind, shape, outputs = TRANSFORMERS_MODELS[name]
     model = getattr(transformers, kind).from_pretrained(repository)
+    model = model.encoder if name.endswith("encoder") else model
 
     class Outputs(torch.nn.Sequential):
         def forward(self, x: torch.Tensor) -> list[torch.Tensor]:

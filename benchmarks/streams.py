@@ -1,4 +1,4 @@
-"""Seeded calls of mixed sizes, for the models of `open_sizes.py`.
+"""Seeded calls of mixed sizes, for the models of `open_sizes.py` and `tasks.py`.
 
 The text is Python's own reference manual.
 """
@@ -75,17 +75,18 @@ def _printed(
     return np.ascontiguousarray(pixels.transpose(2, 0, 1)[None] / 127.5 - 1, "float32")
 
 
-def text_lines(rng: np.random.Generator, data: Path | None) -> Iterator[Feed]:
-    """48 pixels high, and 64 to 900 wide."""
+def text_lines(rng: np.random.Generator, data: Path | None, width: int = 0) -> Iterator[Feed]:
+    """48 pixels high, and unless that is given, 64 to 900 wide."""
     while True:
         line = int(rng.integers(2, 10)), int(rng.integers(0, 6)), int(rng.integers(26, 38))
-        yield {"x": _printed(rng, 48, int(rng.integers(64, 901)), [line])}
+        yield {"x": _printed(rng, 48, width or int(rng.integers(64, 901)), [line])}
 
 
-def pages(rng: np.random.Generator, data: Path | None) -> Iterator[Feed]:
-    """With sides of 320 to 960, in steps of 32."""
+def pages(rng: np.random.Generator, data: Path | None, side: int = 0) -> Iterator[Feed]:
+    """Unless their side is given, with sides of 320 to 960, in steps of 32."""
     while True:
         (height, width), size = (32 * rng.integers(10, 31, 2)).tolist(), int(rng.integers(14, 32))
+        height, width = side or height, side or width
         tops = [top for top in range(10, height - 2 * size, 2 * size) if rng.random() < 0.7]
         yield {
             "x": _printed(rng, height, width, [(int(rng.integers(8, width // 3)), top, size) for top in tops])
@@ -101,6 +102,25 @@ def speech(rng: np.random.Generator, data: Path | None) -> Iterator[Feed]:
             rate, sound = wavfile.read(file.name)
         sound = signal.resample_poly(sound.astype("float32"), SAMPLE_RATE, rate)
         yield {"input": ((sound - sound.mean()) / sound.std()).astype("float32")[None]}
+
+
+def spectra(rng: np.random.Generator, data: Path | None) -> Iterator[Feed]:
+    """That speech as Whisper takes it: 80 bands on Slaney's mel scale, every 10 ms for 30 s."""
+    mels = np.linspace(0, 15 + 27 * np.log(8) / np.log(6.4), 82)
+    edges, hertz = (
+        np.where(mels < 15, mels * 200 / 3, 1000 * 6.4 ** ((mels - 15) / 27)),
+        np.linspace(0, 8000, 201),
+    )
+    bands = np.array(
+        [np.interp(hertz, edges[i : i + 3], [0, 2 / (edges[i + 2] - edges[i]), 0]) for i in range(80)]
+    )
+    for feed in speech(rng, data):
+        sound = feed["input"][0] / 10
+        padded = np.pad(np.pad(sound, (0, 30 * SAMPLE_RATE - len(sound))), 200, "reflect")
+        frames = np.lib.stride_tricks.sliding_window_view(padded, 400)[::160][:3000]
+        power = abs(np.fft.rfft(frames * signal.get_window("hann", 400))) ** 2
+        levels = np.log10(np.maximum(bands @ power.T, 1e-10))
+        yield {"input": (np.maximum(levels, levels.max() - 8)[None] / 4 + 1).astype("float32")}
 
 
 def photos(rng: np.random.Generator, data: Path | None) -> Iterator[Feed]:

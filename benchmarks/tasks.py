@@ -3,6 +3,9 @@
 python benchmarks/tasks.py text      MODELS/minilm.onnx   --work FOLDER [--data PASSAGES.txt]
 python benchmarks/tasks.py speech    MODELS/wav2vec2.onnx --work FOLDER --data FOLDER_OF_16_KHZ_WAVS
 python benchmarks/tasks.py detection MODELS/detr.onnx     --work FOLDER --data FOLDER_OF_IMAGES
+python benchmarks/tasks.py lines     MODELS/ocr_recognizer.onnx  --work FOLDER
+python benchmarks/tasks.py pages     MODELS/ocr_detector.onnx    --work FOLDER
+python benchmarks/tasks.py spectra   MODELS/whisper_encoder.onnx --work FOLDER
 
 export_models.py writes the models. The first samples calibrate and the last ones evaluate; errors are
 against the float model. The default text is Python's own reference manual.
@@ -10,8 +13,9 @@ against the float model. The default text is Python's own reference manual.
 
 import argparse
 import hashlib
+import itertools
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from pydoc_data.topics import topics
@@ -19,6 +23,8 @@ from pydoc_data.topics import topics
 import measure
 import numpy as np
 import onnx
+import open_sizes
+import streams
 from engines import ENGINES, Job
 from scipy import special
 from scipy.io import wavfile
@@ -89,6 +95,20 @@ def detection_error(exact: Outputs, found: Outputs, feeds: Feeds) -> dict[str, s
     }
 
 
+def drawn(stream: Callable[..., Iterator[dict[str, np.ndarray]]], *size: int) -> Callable[..., Feeds]:
+    return lambda data, count: list(itertools.islice(stream(np.random.default_rng(0), data, *size), count))
+
+
+def by_call(name: str, error: open_sizes.Error) -> Callable[[Outputs, Outputs, Feeds], dict[str, str]]:
+    return lambda exact, found, feeds: {
+        name: f"{error(list(exact[0][:, None]), list(found[0][:, None]), feeds):.1f}"
+    }
+
+
+def relative_error(exact: Outputs, found: Outputs, feeds: Feeds) -> dict[str, str]:
+    return {"Error %": f"{100 * np.linalg.norm(found[0] - exact[0]) / np.linalg.norm(exact[0]):.1f}"}
+
+
 @dataclass(frozen=True)
 class Task:
     samples: Callable[..., Feeds]
@@ -101,6 +121,13 @@ TASKS = {
     "text": Task(passages, embedding_error, 128, 100),
     "speech": Task(clips, transcription_error, 10, 7),
     "detection": Task(images, detection_error, 32, 50),
+    "lines": Task(
+        drawn(streams.text_lines, 320), by_call("Lines changed %", open_sizes.changed_lines), 128, 400
+    ),
+    "pages": Task(
+        drawn(streams.pages, 640), by_call("Text pixels changed %", open_sizes.changed_text_pixels), 32, 24
+    ),
+    "spectra": Task(drawn(streams.spectra), relative_error, 16, 8),
 }
 
 
@@ -127,7 +154,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--threads", type=int, nargs="+", default=[1, 2], help="default: 1 2")
     add("--rounds", type=int, default=15, help="turns that each engine is timed for; 0 for none")
     args = parser.parse_args()
-    if args.task != "text" and args.data is None:
+    if args.task in ("speech", "detection") and args.data is None:
         parser.error(f"{args.task} needs --data")
     return args
 

@@ -19,7 +19,6 @@ import numpy as np
 import onnxruntime
 import streams
 from onnxruntime import quantization
-from scipy import signal
 from tables import print_table
 
 import relayq
@@ -29,19 +28,6 @@ PARTS = ("encoder_model", "decoder_model_merged")
 Next = Callable[[list[int]], np.ndarray]
 Engine = Callable[[np.ndarray], Next]
 """Encodes a clip, and returns what gives the logits after some further tokens."""
-
-
-def log_mel(sound: np.ndarray) -> np.ndarray:
-    """80 bands on Slaney's scale, every 10 ms for 30 s."""
-    mels = np.linspace(0, 15 + 27 * np.log(8) / np.log(6.4), 82)
-    edges = np.where(mels < 15, mels * 200 / 3, 1000 * 6.4 ** ((mels - 15) / 27))
-    hertz = np.linspace(0, 8000, 201)
-    bands = [np.interp(hertz, edges[i : i + 3], [0, 2 / (edges[i + 2] - edges[i]), 0]) for i in range(80)]
-    padded = np.pad(np.pad(sound, (0, 480_000 - len(sound))), 200, "reflect")
-    frames = np.lib.stride_tricks.sliding_window_view(padded, 400)[::160][:3000]
-    power = abs(np.fft.rfft(frames * signal.get_window("hann", 400))) ** 2
-    levels = np.log10(np.maximum(np.array(bands) @ power.T, 1e-10))
-    return (np.maximum(levels, levels.max() - 8)[None] / 4 + 1).astype("float32")
 
 
 def on_onnxruntime(files: list[Path], threads: int) -> Engine:
@@ -110,8 +96,8 @@ def main() -> None:
     parser.add_argument("--work", type=Path, required=True)
     args = parser.parse_args()
     args.work.mkdir(parents=True, exist_ok=True)
-    speech = itertools.islice(streams.speech(np.random.default_rng(0), None), CALIBRATE + EVALUATE)
-    clips = [log_mel(feed["input"][0] / 10) for feed in speech]
+    speech = itertools.islice(streams.spectra(np.random.default_rng(0), None), CALIBRATE + EVALUATE)
+    clips = [feed["input"] for feed in speech]
     settings = json.loads((args.folder / "generation_config.json").read_text())
     makers = prepare(args.folder, args.work, clips[:CALIBRATE])
     tokenizer = relayq.load(makers["relayq"][1][1]).text.tokenizer

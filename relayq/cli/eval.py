@@ -67,7 +67,7 @@ def _lines(result: Evaluation) -> Iterator[str]:
     if result.top5 is not None:
         yield f"Top-5    {result.top5:.2%}"
     if result.other_sizes:
-        yield f"Sizes    {result.other_sizes} samples give a result of another size, which counts as all wrong"
+        yield f"Sizes    {result.other_sizes} samples give a result of another size, which counts as wrong"
     if result.changed is not None:
         yield f"Changed  {result.changed:.2%} of the answers"
     for output in result.outputs:

@@ -40,7 +40,10 @@ def evaluate(
     ports = getattr(model, "outputs", ())
     open_outputs = [i for i, port in enumerate(ports) if None in (port.shape or ())]
     if isinstance(data, Images):
-        scores, total = Scores(lambda number: str(data.paths[number]), data.class_names, open_outputs), len(data)
+        scores, total = (
+            Scores(lambda number: str(data.paths[number]), data.class_names, open_outputs),
+            len(data),
+        )
     else:
         scores, total = Scores("sample {}".format, (), open_outputs), None
     seconds = []

@@ -96,7 +96,9 @@ class _OutputMeter:
 class Scores:
     """`name_of` names a sample by its number. `class_names` are those that labels were numbered from."""
 
-    def __init__(self, name_of: Callable[[int], str], class_names: Sequence[str], open_outputs: Container[int] = ()) -> None:
+    def __init__(
+        self, name_of: Callable[[int], str], class_names: Sequence[str], open_outputs: Container[int] = ()
+    ) -> None:
         """An output whose number is among the `open_outputs` may have another size than the reference's."""
         self.name_of, self.class_names, self.open_outputs = name_of, class_names, open_outputs
         self.samples = self.other_sizes = 0

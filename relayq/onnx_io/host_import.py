@@ -119,6 +119,10 @@ class HostImporter:
         }
         (checked,) = self.read(proto, small, name)
         model, inputs = self.model_of(proto, {each: b.conformed(x, shape) for each, x in used.items()})
+        for value in (*model.graph.input, *model.graph.output, *model.graph.value_info):
+            for axis, extent in enumerate(value.type.tensor_type.shape.dim):
+                if extent.dim_param:  # A frontend would try to parse a size that is worked out from others.
+                    extent.dim_param = f"extent{axis}"
         graph = self.frontend.lift_onnx(model)
         declared = [*(x.shape for x in graph.inputs), graph.outputs[0].shape]
         graph = graph.at(sizes.bind(declared, [*(inputs[x.name].shape for x in graph.inputs), shape]))

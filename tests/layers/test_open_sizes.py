@@ -313,3 +313,15 @@ def test_scalars_go_in_and_out_beside_open_sizes():
         [[3], [3]],
         6,
     ]
+
+
+@pytest.mark.slow
+def test_an_op_of_tvms_takes_a_size_that_is_worked_out():
+    net = Net()
+    x = net.input(1, "length")
+    model = net.model(net.Atan(net.Concat(x, x, np.ones((1, 1)), axis=1)))
+    feeds = {x: np.float32([[-3, 0.5, 2]])}
+    assert (
+        relative_error(relayq.build(relayq.from_onnx(model))(**feeds), run_onnxruntime(model, feeds)[0])
+        < 1e-6
+    )

@@ -167,7 +167,9 @@ def test_results_of_other_sizes_count_as_wrong():
     def above(threshold):
         net = Net()
         x = net.input(1, 4)
-        return relayq.build(relayq.from_onnx(net.model(net.Compress(x, net.Greater(net.Reshape(x, [4]), threshold), axis=1))))
+        return relayq.build(
+            relayq.from_onnx(net.model(net.Compress(x, net.Greater(net.Reshape(x, [4]), threshold), axis=1)))
+        )
 
     result = relayq.evaluate(above(0.0), np.float32([[2, 3, -1, 5], [0.5, 3, -1, 5]]), above(1.0))
     assert (result.other_sizes, [sample.name for sample in result.worst]) == (1, ["sample 1"])
