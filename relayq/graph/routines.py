@@ -67,6 +67,15 @@ def branch(condition: Node, positive: Node, otherwise: Node) -> Node:
     return _routine("branch", [condition, positive, otherwise], positive.shape, positive.dtype)
 
 
+def held(kind: str, x: Node, anchors: Sequence[Node]) -> Node:
+    """A copy of `x` that is made after the `anchors`. `graph/loops.py` says what each kind is for."""
+    return _routine(kind, [x, *anchors], x.shape, x.dtype)
+
+
+def repeat(operands: Sequence[Node], states: int) -> Node:
+    return _routine("repeat", operands, (1,), "int32", states)
+
+
 def _largest(node: Node, x: np.ndarray) -> np.ndarray:
     backwards = np.argsort(x[:, ::-1], axis=1, kind="stable")[:, ::-1]
     return x.shape[1] - 1 - backwards[:, : node.shape[1]]

@@ -191,7 +191,9 @@ def _routine(node: Node, x: Any, *others: Any) -> Any:
             return _op.cumprod(x, 1)
         case "largest":
             return _op.topk(x, node.shape[1], 1, "indices", dtype="int32")
-    raise RelayqError("Only relayq's own kernels draw random numbers. Build this model for a CPU or CUDA.")
+    raise RelayqError(
+        "Only relayq's own kernels draw random numbers and run loops. Build this model for a CPU or CUDA."
+    )
 
 
 _RULES: dict[str, Callable[..., Any]] = {

@@ -3,14 +3,15 @@
 The steps of a recurrent layer are such a loop, and so are the bands of two layers chained through cache.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from relayq.graph.codec import storable
 from relayq.graph.node import TensorType
 from relayq.graph.sizes import typical
-from relayq.kernels.builder import Builder, Memory, Shifted, minimum, unravel
+from relayq.kernels import tir
+from relayq.kernels.builder import Builder, Memory, Shifted, constant, index, minimum, unravel
 from relayq.kernels.kernel import Kernel, Knobs, Space, import_backend
 from relayq.kernels.tir import Expr
 
@@ -46,6 +47,8 @@ class Loop:
     With `samples`, each of them takes those turns, and no turn depends on another. They are then tiles for
     the target's driver, and each thread has its own `scratch`. With a `band`, a turn moves each slot by
     so many strides, but by no more than `last` in all: the last band steps back to overlap the one before.
+
+    One that `has_condition` takes turns for as long as the float in its first input is positive.
     """
 
     turns: int
@@ -55,6 +58,7 @@ class Loop:
     samples: int = 0
     band: int = 0
     last: int = 0
+    has_condition: bool = False
 
     @property
     def macs(self) -> int:
@@ -118,5 +122,27 @@ class Loop:
         scratch = [k.borrow(x.size, x.dtype, "scratch", whole.machine.is_gpu) for x in self.scratch]
         for stage in self.start:
             run(stage, "start_", scratch)
-        for turn in k.serial(self.turns, "turn"):
+        turns = (
+            _while_positive(k, inputs[0], whole.machine.is_gpu)
+            if self.has_condition
+            else k.serial(self.turns, "turn")
+        )
+        for turn in turns:
             take_turn(scratch, turn)
+
+
+def _while_positive(k: Builder, condition: Memory, on_gpu: bool) -> Iterator[Expr]:
+    """On a GPU the host waits for the condition at each turn."""
+    # In a function for a GPU, TVM would put an allocation on the GPU.
+    turn, value = k.borrow(1, "int32", "turn"), k.borrow(1, "float32", "going_on")
+
+    def look() -> None:
+        k.store(value, 0, tir.float_on_gpu(condition.buffer.data) if on_gpu else condition.load(0))
+
+    with k.scope(tir.with_gpu_queries) if on_gpu else k.scope():
+        k.store(turn, 0, index(0))
+        look()
+        with k.repeat_while(value.load(0) > constant(0)):
+            yield k.let(tir.hidden(turn.load(0)), "turn")
+            k.store(turn, 0, turn.load(0) + 1)
+            look()

@@ -7,6 +7,7 @@ from typing import Any
 from relayq.errors import RelayqError
 from relayq.graph.counts import without_counts
 from relayq.graph.node import Graph, Node
+from relayq.graph.routines import is_routine
 from relayq.graph.sizes import LARGEST, bounds
 from relayq.graph.verify import Form, gives
 from relayq.kernels.arange import arange_layer
@@ -14,6 +15,7 @@ from relayq.kernels.attention import attention_layer
 from relayq.kernels.care import assign_care
 from relayq.kernels.gates import with_gates
 from relayq.kernels.kernel import Generator, Kernel, import_backend
+from relayq.kernels.repeat import plan_repeat
 from relayq.kernels.routines import routine_layer
 from relayq.kernels.scan import plan_scan
 from relayq.kernels.scatter import scatter_layer
@@ -53,13 +55,13 @@ def plan(graph: Graph, target: Any, machine: Any = None) -> Graph:
 def _to_kernels(graph: Graph, backend: Any, machine: Any) -> Graph:
     graph = backend.arrange(fuse(simplify(without(graph, "mark", "float_begin", "float_end"))), machine)
 
+    prefix = backend.__name__.rpartition(".")[2]
+
     def to_kernel(_: Node, node: Node) -> Node:
         if node.op == "scan":
-            node = plan_scan(
-                node,
-                partial(_to_kernels, backend=backend, machine=machine),
-                f"{backend.__name__.rpartition('.')[2]}.scan",
-            )
+            node = plan_scan(node, partial(_to_kernels, backend=backend, machine=machine), f"{prefix}.scan")
+        elif is_routine(node, "repeat"):
+            node = plan_repeat(node, lambda each: to_kernel(each, each).attrs["kernel"], f"{prefix}.loop")
         elif node.op == "scatter":
             node = scatter_layer(node).with_attrs(generator=backend.SCATTER.name)
         elif node.op == "routine":

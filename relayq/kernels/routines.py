@@ -226,6 +226,14 @@ class _Writer:
         is_positive = condition.load(0) > constant(0)
         return self._by_elements(lambda at: T.Select(is_positive, positive.load(at), otherwise.load(at)))
 
+    def store(self) -> Work:
+        """Relax would take a bare copy of one element for a reshape, and share the memory."""
+        return self._by_elements(
+            lambda at: _Variable(self.k, self.inputs[0].load(at), self.output.dtype).value
+        )
+
+    carry = final = store
+
     def _by_elements(self, element: Callable[[Expr], Expr]) -> Work:
         k, run, count = self.k, self.generator.run, math.prod(self.shape)
 

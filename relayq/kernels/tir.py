@@ -47,6 +47,7 @@ _GPU_QUERIES = """
 @relayq_driver = private constant [13 x i8] c"libcuda.so.1\\00"
 @relayq_get_device = private constant [15 x i8] c"cuCtxGetDevice\\00"
 @relayq_get_attribute = private constant [21 x i8] c"cuDeviceGetAttribute\\00"
+@relayq_copy_to_host = private constant [16 x i8] c"cuMemcpyDtoH_v2\\00"
 declare ptr @dlopen(ptr, i32)
 declare ptr @dlsym(ptr, ptr)
 
@@ -63,6 +64,16 @@ call:
 done:
   %found = load i32, ptr %number
   ret i32 %found
+}
+
+define float @relayq_float_on_gpu(ptr %address) {
+  %value = alloca float
+  store float 0.0, ptr %value
+  %driver = call ptr @dlopen(ptr @relayq_driver, i32 6)
+  %copy = call ptr @dlsym(ptr %driver, ptr @relayq_copy_to_host)
+  call i32 %copy(ptr %value, ptr %address, i64 4)
+  %found = load float, ptr %value
+  ret float %found
 }
 
 define i32 @relayq_gpu_architecture() {
@@ -91,6 +102,11 @@ done:
 
 def with_gpu_queries(body: Stmt) -> Stmt:
     return with_llvm(body, _GPU_QUERIES)
+
+
+def float_on_gpu(address: Expr) -> Expr:
+    """Within `with_gpu_queries`: what lies there once the default stream's work is done."""
+    return T.call_extern("float32", "relayq_float_on_gpu", address)
 
 
 def borrowed(memory: Any, size: Expr, body: Stmt, on_gpu: bool = False) -> Stmt:

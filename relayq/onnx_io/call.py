@@ -26,6 +26,7 @@ WIDENED = ("float16", "bool")
 
 class Context(Protocol):
     is_nested: bool
+    counts: dict[Node, Node]
     blocked: dict[tuple[Node, int], Any]
     """The `compressed.Blocks` behind a dequantized matrix, by that and the axis that they run along."""
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import contextlib
 from collections import ChainMap
-from collections.abc import Collection, Container, Mapping, MutableMapping, Sequence
+from collections.abc import Collection, Container, Iterator, Mapping, MutableMapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -174,10 +174,9 @@ class _GraphReader:
         if proto.op_type in self.leave and not (constant or is_decided):
             return self.host.read(proto, {each: self.host.stored(x) for each, x in used.items()}, name)
         if proto.op_type in control_flow.READERS and (is_decided or not constant):
-            with contextlib.suppress(Declined):
-                return control_flow.READERS[proto.op_type](
-                    call, partial(self.body, call.attrs, scope, not is_decided)
-                )
+            for read_flow in control_flow.READERS[proto.op_type]:
+                with contextlib.suppress(Declined), self.attempt():
+                    return read_flow(call, partial(self.body, call.attrs, scope, not is_decided))
         # The evaluator computes some ops as their latest opset defines them, whichever the model has.
         by_own_opset = proto.op_type in CHANGED_MEANING
         if schema and constant and not (rule and (rule.always or by_own_opset)):
@@ -221,6 +220,16 @@ class _GraphReader:
         if value not in self.counts:
             self.counts[value] = counted(value, f"count {len(self.counts) + 1}", at_most)
         return self.counts[value].shape[0]
+
+    @contextlib.contextmanager
+    def attempt(self) -> Iterator[None]:
+        """A rule that declines within it leaves no counts behind."""
+        before = dict(self.counts), dict(self.found_places)
+        try:
+            yield
+        except Declined:
+            self.counts, self.found_places = before
+            raise
 
     def positive_places(self, flags: Node) -> Node:
         """As int32, in row-major order."""

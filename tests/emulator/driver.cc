@@ -312,6 +312,10 @@ CUresult cuMemcpyHtoDAsync(CUdeviceptr to, const void* from, size_t bytes, CUstr
 CUresult cuMemcpyDtoHAsync(void* to, CUdeviceptr from, size_t bytes, CUstream stream) {
   return CUresult(cudaMemcpyAsync(to, reinterpret_cast<void*>(from), bytes, cudaMemcpyDeviceToHost, stream));
 }
+CUresult cuMemcpyDtoH(void* to, CUdeviceptr from, size_t bytes) {
+  if (open_captures) return CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED;
+  return cuMemcpyDtoHAsync(to, from, bytes, nullptr);
+}
 CUresult cuMemAllocHost(void** pointer, size_t bytes) { return CUresult(cudaMallocHost(pointer, bytes)); }
 CUresult cuMemFreeHost(void* pointer) { return CUresult(cudaFreeHost(pointer)); }
 

@@ -1,7 +1,8 @@
 """Calibrate a network whose course depends on its data, by holding it to the choices that it makes in float.
 
-A choice is a branch's condition, a count, a ranking or a draw of random numbers, and each discrete value that
-leads to one. A little rounding may change it, and then the outputs cannot be compared: there are other boxes,
+A choice is a branch's condition, a count, a loop's state, a ranking or a draw of random numbers, and each
+discrete value that leads to one.
+ A little rounding may change it, and then the outputs cannot be compared: there are other boxes,
 or the speech is a frame longer. So the choices become inputs, which each sample records from the float
 network, and the smooth values that they are made from become outputs, for the guard to judge.
 """
@@ -24,6 +25,9 @@ from relayq.kernels.jit import Opaque, compile_graph
 from relayq.quantizer.runner import Sample, samples_of
 from relayq.quantizer.workers import in_parallel
 
+CARRIED = "relayq.carried"
+"""How an input's name starts if it stands for a loop's state. A sample has that of the last turn alone."""
+
 
 class HeldChoices:
     """`graph` is the network with its choices held: the `whole` one itself, if it makes none."""
@@ -34,7 +38,11 @@ class HeldChoices:
         self._plain = plain.with_outputs([*self._counts, *plain.outputs])
         nodes = self._plain.nodes
         conditions = [node.inputs[0] for node in nodes if is_routine(node, "branch")]
-        roots = [*self._counts, *conditions, *(x for x in nodes if is_routine(x, "largest", "ticket"))]
+        roots = [
+            *self._counts,
+            *conditions,
+            *(x for x in nodes if is_routine(x, "largest", "ticket", "carry", "final")),
+        ]
         if not roots:
             return
         self._smooth, after_layers = _smooth(nodes, set(roots))
@@ -42,7 +50,9 @@ class HeldChoices:
         leading_to_choices = post_order([*roots, *discrete.intersection(plain.outputs)])
         held = {*roots, *discrete.intersection(leading_to_choices)}
         stand_ins = {
-            x: b.placeholder(f"choice {i}", x.shape, x.dtype) for i, x in enumerate(nodes) if x in held
+            x: b.placeholder(f"{CARRIED if is_routine(x, 'carry') else 'choice'} {i}", x.shape, x.dtype)
+            for i, x in enumerate(nodes)
+            if x in held
         }
 
         # What lies between the smooth values and the choices is left out, and later put back as it was.

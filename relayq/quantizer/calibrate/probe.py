@@ -15,11 +15,12 @@ import numpy as np
 
 from relayq.graph import build as b
 from relayq.graph.branches import gates_of
+from relayq.graph.loops import varying
 from relayq.graph.node import Graph, Node
 from relayq.kernels.jit import CompiledGraph, Opaque, compile_graph
 from relayq.passes.realize import realize
 from relayq.quantizer.calibrate.activations import Rounding
-from relayq.quantizer.calibrate.choices import HeldChoices
+from relayq.quantizer.calibrate.choices import CARRIED, HeldChoices
 from relayq.quantizer.calibrate.decisions import Decisions, Simulation
 from relayq.quantizer.calibrate.network import MarkedTensor, Network, Place
 from relayq.quantizer.calibrate.segments import SegmentPlanner
@@ -31,7 +32,7 @@ Outputs = list[np.ndarray]
 Deferred = Callable[[], None] | None
 # Sees a tensor before it is rounded, on a worker's thread, and only borrows it. It may return a step to
 # be taken later on the caller's thread, in the order of the samples. It never sees one that is empty, or
-# in an arm of a branch that the sample does not take.
+# in an arm of a branch that the sample does not take, or in a loop, of which it would see just one turn.
 Watcher = Callable[[Sample, Place, np.ndarray], Deferred]
 
 # Several samples run through one compiled graph at once, each with its own watcher.
@@ -58,6 +59,9 @@ class Probe(Simulation):
             for node in network.graph.nodes
             if node.op != "mark"
         }
+        carried = [x for x in inputs if x.name.startswith(CARRIED)]
+        in_loops = (*carried, *varying(carried, network.graph.outputs))
+        self._in_loops = {network.places[node] for node in in_loops if node in network.places}
         self._compiled = compiler(self.showing(shown))
 
     def __call__(self, *arrays: np.ndarray) -> Outputs:
@@ -84,7 +88,7 @@ class Probe(Simulation):
         def on_tap(place: Place, x: np.ndarray) -> None:
             assert watch
             is_reached = all((sample.arrays[i].item() > 0) == wanted for i, wanted in self._gates[place])
-            if is_reached and x.size:
+            if is_reached and x.size and place not in self._in_loops:
                 steps.append(watch(sample, place, sample.unpadded(x, self._taps[place].node)))
 
         _on_tap.set(watch and on_tap)
