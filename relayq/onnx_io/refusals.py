@@ -20,7 +20,11 @@ class Unsupported(RelayqError):
 
 def no_rule(op: str) -> str:
     if op in ("Loop", "Scan"):
-        return f"relayq takes loops whose number of turns has a fixed limit, of at most {MOST_TURNS}"
+        return (
+            f"a loop with no fixed limit of at most {MOST_TURNS} turns must keep its sizes at every turn, "
+            "hold only ops that relayq computes itself and no random numbers, and have a limit if it stacks "
+            "a result"
+        )
     has_rule = any(name.rpartition(".")[2] == op for name in RULES)
     return (
         "relayq's rule for it does not cover these types or options"

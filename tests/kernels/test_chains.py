@@ -44,6 +44,24 @@ def test_a_depthwise_conv_and_its_projection(samples, size, stride, residual, bo
 
 
 @pytest.mark.slow
+def test_pixels_are_measured_and_rounded_in_the_bands_of_their_conv(monkeypatch):
+    net = Net()
+    x = net.input(2, 48, 20, 21)
+    model = net.model(
+        net.Conv(
+            net.Relu(net.Conv(x, net.weights(96, 48, 1, 1, depth=48))), net.weights(24, 96, 1, 1, depth=96)
+        )
+    )
+    feeds = {x: np.random.default_rng(0).standard_normal((2, 48, 20, 21), "float32")}
+    qmod = relayq.quantize(relayq.from_onnx(model))
+    chained = relayq.build(qmod)
+    assert "cpu.passes_then_conv" in [kernel["name"] for kernel in chained.manifest.kernels.values()]
+    monkeypatch.setattr(chains, "MOST_WEIGHT_BYTES", 0)
+    np.testing.assert_array_equal(chained(**feeds), relayq.build(qmod)(**feeds))
+    assert relative_error(chained(**feeds), run_onnxruntime(model, feeds)[0]) < 0.02
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("batch", "tokens", "quantized"), [(1, 131, True), (2, 40, False), ("batch", "tokens", True)]
 )

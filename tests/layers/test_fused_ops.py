@@ -45,7 +45,10 @@ CASES = {
 
 def model_and_feeds(name):
     net = Net()
-    output = CASES[name](net, net.input(2, 6, WIDTH), net.input(2, 6, dtype="int32"))
+    return as_model(net, CASES[name](net, net.input(2, 6, WIDTH), net.input(2, 6, dtype="int32")))
+
+
+def as_model(net, output):
     for node in net.nodes:
         node.domain = "com.microsoft"
     opsets = [onnx.helper.make_opsetid("", 17), onnx.helper.make_opsetid("com.microsoft", 1)]
@@ -68,3 +71,18 @@ def test_the_layers_inside_are_quantized():
     qmod = relayq.quantize(relayq.from_onnx(model))
     assert [row.precision for row in relayq.layers(qmod)] == ["int8"] * 5
     assert relative_error(relayq.build(qmod)(**feeds), run_onnxruntime(model, feeds)[0]) < 0.05
+
+
+def test_quantized_embeddings():
+    net, rng = Net(), np.random.default_rng(0)
+    ids, mask = (net.input(2, 6, dtype="int32") for _ in range(2))
+    codes = [
+        rng.integers(0, 256, shape, "uint8") for shape in ((9, WIDTH), (12, WIDTH), (2, WIDTH), WIDTH, WIDTH)
+    ]
+    scales, zeros = rng.uniform(0.005, 0.02, 5).astype("float32"), rng.integers(100, 150, 5, "uint8")
+    output, _ = net.QEmbedLayerNormalization(
+        ids, mask, *codes, mask, *map(np.array, scales), *map(np.array, zeros), epsilon=1e-5, outputs=2
+    )
+    model, feeds = as_model(net, output)
+    found = relayq.build(relayq.from_onnx(model))(**feeds)
+    np.testing.assert_allclose(found, run_onnxruntime(model, feeds)[0], atol=2e-5)

@@ -87,3 +87,11 @@ def test_on_cuda(make):
     assert_agrees(
         relayq.build(relayq.quantize(relayq.from_onnx(model)), runnable(80)), model, calls[:3], 0.04
     )
+
+
+def test_random_numbers_in_the_body_are_refused():
+    net, (body, _, going_on, state) = Net(), loop_body()
+    graph = body.graph(body.Identity(going_on), body.Add(state, body.RandomNormalLike(state)))
+    model = net.model(net.Loop(net.input(dtype="int64"), "", net.input(2, WIDTH), body=graph))
+    with pytest.raises(relayq.RelayqError, match="random numbers"):
+        relayq.from_onnx(model)
