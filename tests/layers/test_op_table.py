@@ -19,7 +19,8 @@ from relayq.onnx_io.reader import RULES
 PAGE = Path(__file__).parents[2] / "docs" / "ops.md"
 TARGETS = {
     "CPU": tvm.target.Target({"kind": "llvm", "mtriple": "x86_64-linux-gnu", "mcpu": "cascadelake"}),
-    "CUDA, sm_61 to sm_75": target.parse("cuda:sm_75"),
+    "CUDA, sm_61 to sm_72": target.parse("cuda:sm_61"),
+    "CUDA, sm_75": target.parse("cuda:sm_75"),
     "CUDA, sm_80 and later": target.parse("cuda:sm_80"),
 }
 

@@ -15,6 +15,13 @@ GREY = PIXELS[..., :1].repeat(3, -1)
 PHOTO = Image.fromarray(PIXELS)
 
 
+def with_palette():
+    """A colour for each pixel. Pillow's own `quantize` may merge some."""
+    image = Image.fromarray(np.arange(64, dtype=np.uint8).reshape(8, 8))
+    image.putpalette(PIXELS.tobytes())
+    return image
+
+
 def turned_exif():
     exif = Image.Exif()
     exif[ExifTags.Base.Orientation] = 6
@@ -25,7 +32,7 @@ KINDS = {
     "rgb.png": (PHOTO, {}, PIXELS),
     "grey.png": (Image.fromarray(PIXELS[..., 0]), {}, GREY),
     "rgba.png": (PHOTO.convert("RGBA"), {}, PIXELS),
-    "palette.png": (PHOTO.quantize(256), {"transparency": bytes([255, 128])}, PIXELS),
+    "palette.png": (with_palette(), {"transparency": bytes([255, 128])}, PIXELS),
     "cmyk.tif": (PHOTO.convert("CMYK"), {}, PIXELS),
     "16-bit.png": (Image.fromarray(PIXELS[..., 0].astype("uint16") * 257), {}, GREY),
     "turned.png": (PHOTO.transpose(Image.Transpose.ROTATE_90), {"exif": turned_exif()}, PIXELS),
