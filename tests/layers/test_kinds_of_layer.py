@@ -68,6 +68,7 @@ def test_attention_spread_over_many_keys_survives_one_sharp_row():
     assert relative_error(actual, run_onnxruntime(model, feeds)[0]) < 0.01
 
 
+@pytest.mark.slow
 def test_a_recurrent_module_does_not_grow_with_its_steps(tmp_path):
     sizes = []
     for steps in (20, 500):
@@ -126,6 +127,7 @@ def with_weights_behind_casts(model):
     return model
 
 
+@pytest.mark.slow
 def test_the_three_forms_of_float16_quantize_alike():
     def network(net):
         x = net.Relu(net.conv(net.input(1, 4, 6, 6), 4, 8, 3, 3))
