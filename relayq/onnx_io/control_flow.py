@@ -138,7 +138,7 @@ def _rolled(
 
     The stacks are cut to the turns that were taken, unless the loop `is_whole`: it never stops early.
     """
-    widen, results = call.context.widen, list[Node]()
+    widen, result_dtypes = call.context.widen, list[str]()
 
     def with_control(is_wanted: Node, number: Node, values: Sequence[Node]) -> list[Node]:
         if not all(x.type for x in values):
@@ -151,12 +151,12 @@ def _rolled(
     def body(carried: Sequence[Node]) -> tuple[Sequence[Node], Sequence[Node]]:
         _, number, *values = carried
         counts = len(call.context.counts)
-        again, *results[:] = turn(
-            number, [narrowed(x, state.dtype) for x, state in zip(values, states, strict=True)]
-        )
+        as_declared = [narrowed(x, state.dtype) for x, state in zip(values, states, strict=True)]
+        again, *results = turn(number, as_declared)
         if varying(carried, list(call.context.counts.values())[counts:]):
             raise Declined
         following = with_control(again, b.integer("iadd", number, 1), results)
+        result_dtypes.extend(x.dtype for x in results)
         return following[: len(carried)], following[len(carried) :]
 
     firsts = with_control(going_on, b.const(0, "int64"), states)
@@ -165,7 +165,7 @@ def _rolled(
     stacks = lasts[len(states) :]
     turns = call.context.count(number, stacks[0].shape[0] if stacks else LARGEST)
     lasts[len(states) :] = stacks if is_whole else [b.window_of(x, 0, 0, turns) for x in stacks]
-    return [narrowed(x, result.dtype) for x, result in zip(lasts, results, strict=True)]
+    return [narrowed(x, dtype) for x, dtype in zip(lasts, result_dtypes, strict=True)]
 
 
 class _Scan:

@@ -87,12 +87,10 @@ def chain_attention(graph: Graph) -> Graph:
 
 def _is_product(node: Node) -> bool:
     """Of two activations, with nothing else that differs from head to head."""
-    if (
-        not is_kernel(node, *_PRODUCTS)
-        or layer_of(node).border
-        or len((layer := layer_of(node)).arguments) != 2
-        or len(layer.shape) != 3
-    ):
+    if not is_kernel(node, *_PRODUCTS):
+        return False
+    layer = layer_of(node)
+    if layer.border or len(layer.arguments) != 2 or len(layer.shape) != 3:
         return False
     assert layer.core
     is_plain = (
