@@ -89,7 +89,8 @@ class LayerInfo:
     `op` is the user's word for the layer (conv2d, conv1d_transpose, dense, matmul, embedding...), `shape`
     the shape of its weights as the model gave them, and `reason` why it is not in 8 bits. `order` is the
     row's place in the table and identifies the layer; it and `index` are None until layers are numbered.
-    A layer is `nested` if the model has it inside a branch, a loop or another function.
+    A layer is `nested` if the model has it inside a branch, a loop or another function. Its `density`
+    is the expected share of the 4-byte words of its data that are not zero.
     """
 
     op: str
@@ -101,6 +102,7 @@ class LayerInfo:
     precision: str = "float32"
     reason: str = ""
     nested: bool = False
+    density: float = 1.0
 
 
 def int8_share(layers: Sequence[LayerInfo]) -> float:

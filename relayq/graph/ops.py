@@ -94,7 +94,7 @@ OPS: dict[str, Op] = {
     "slice": Op(Kind.VIEW, ref.strided_slice, {"starts": Ints, "steps": Ints}),
     "broadcast": Op(Kind.VIEW, lambda node, x: np.broadcast_to(x, node.shape)),
     "strided": Op(Kind.VIEW, lambda node, x: node.attrs["view"].read(x), {"view": View}),
-    "conv": Op(Kind.CORE, ref.conv, {"window": Window, "groups": int}, _LAYER),
+    "conv": Op(Kind.CORE, ref.conv, {"window": Window, "groups": int}, {**_LAYER, "firing": Ints}),
     "pool": Op(Kind.CORE, ref.pool, {"window": Window, "kind": str}),
     "pad": Op(
         Kind.CORE,

@@ -275,4 +275,5 @@ def _describe(node: Node) -> dict[str, Any]:
         ],
         **({"rows": rows} if kernel.care.refuses and rows and not sizes.is_open(rows) else {}),
         **({"open": True} if whole.symbols else {}),
+        **({"density": node.info.density} if node.info and node.info.density < 1 else {}),
     }

@@ -266,6 +266,12 @@ class Builder:
         self.enclose(lambda body: tir.borrowed(memory, size, body, on_gpu))
         return Memory(memory, dtype)
 
+    def rebased(self, memory: Memory, start: Expr) -> Memory:
+        """The memory from `start` on. Unlike `Shifted` it is a pointer, which spares a tight loop the add."""
+        buffer, pointer = tir.buffer([LARGEST], memory.dtype, "rebased", "global", 1), memory.address(start)
+        self.enclose(lambda body: tir.placed(buffer, pointer, body))
+        return Memory(buffer, memory.dtype)
+
     def scratch(self, count: int, dtype: str, name: str, first: Expr | None = None) -> Memory:
         """CPU memory that is allocated, and given its `first` element, once in the innermost `task_scope`."""
         open_scopes, self._scopes = self._scopes, self._scopes[: self._task_depth + 1]

@@ -62,8 +62,8 @@ class Generator(ABC):
     def decline(self, layer: Layer, machine: Any) -> str:
         """Why it cannot run this layer, or "" if it can."""
 
-    def decline_constants(self, node: Node) -> str:
-        """Likewise, for a reason that lies in the values of the layer's constant inputs."""
+    def decline_values(self, node: Node, machine: Any) -> str:
+        """Likewise, for a reason that lies in what is known of the values of the layer's inputs."""
         return ""
 
     def prepare(self, node: Node, machine: Any) -> Node:

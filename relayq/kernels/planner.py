@@ -96,7 +96,9 @@ def assign_generators(
             return node
         reasons = []
         for generator in candidates:
-            reason = generator.decline(node.attrs["layer"], machine) or generator.decline_constants(node)
+            reason = generator.decline(node.attrs["layer"], machine) or generator.decline_values(
+                node, machine
+            )
             if not reason:
                 return generator.prepare(node, machine).with_attrs(generator=generator.name)
             reasons.append(f"{generator.name}: {reason}")

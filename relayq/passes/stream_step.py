@@ -21,7 +21,7 @@ from relayq.graph.ops import OPS, evaluate
 from relayq.graph.sizes import LARGEST, Symbol
 from relayq.graph.state import STATE, TEXT, Sequence, logits_of, output_names, sequences, state_pairs
 from relayq.passes.cached_attention import HIDDEN, fuse_cached_attention
-from relayq.passes.last_positions import last_positions
+from relayq.passes.narrow import narrow
 from relayq.runtime.executor import Port
 from relayq.runtime.pages import PAGE, CacheShape, pages_for
 from relayq.runtime.stream_plan import CachePlan, CarriedPlan, SequencePlan, StreamPlan
@@ -131,7 +131,7 @@ class _Step:
         count = sizes.of_atom(Symbol(_POSITIONS_WANTED, 1))  # Relay's VM skips a call with an empty result.
         self.added.append(_sizer(_POSITIONS_WANTED, count))
         self.conditions.append(Condition(logits.shape[1], count, False, "the logits"))
-        self.shortened[logits] = last_positions(self.model, logits, count)
+        self.shortened[logits] = b.window_of(logits, 1, logits.shape[1] - count, count)
 
     def graph(self) -> Graph:
         def rule(old: Node, node: Node) -> Node:
@@ -147,7 +147,7 @@ class _Step:
             attrs[CONDITIONS] = (*attrs.get(CONDITIONS, ()), *self.conditions)
         inputs = (*(x for x in model.inputs if x not in self.dropped), *self.added)
         outputs = tuple(self.shortened.get(x, x) for x in kept.values())
-        return Graph(inputs, outputs, {**attrs, "output_names": tuple(kept)}).rewrite(rule)
+        return narrow(Graph(inputs, outputs, {**attrs, "output_names": tuple(kept)}).rewrite(rule))
 
 
 def _of_places_alone(root: Node, sequence: Sequence, past: int, added: int) -> np.ndarray | None:

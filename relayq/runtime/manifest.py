@@ -45,6 +45,7 @@ class Manifest:
     """`kernels` maps a symbol to its name, macs, precision and arguments, each [shape, dtype, is constant].
 
     A kernel that looks up rows by an index that may be out of range also has `rows`, their number.
+    One whose first argument is expected to have words of zeros has the `density` of the others.
     `calls` lists [region, symbol, layer's name, layer's order] in the order they run. `chained` lists
     [layer's order, symbol] for the layers that run inside a later layer's call. `preprocessing` has the
     settings that the calibration images were read with. A module for several CPUs has the flags of each

@@ -95,11 +95,12 @@ def _time_alone(executor: Executor, manifest: Manifest, rounds: int) -> dict[int
     activations: dict[Any, Any] = {}
 
     def bind(symbol: str) -> Callable[[], None]:
-        tensors = []
-        for position, (shape, dtype, constant) in enumerate(manifest.kernels[symbol]["arguments"]):
-            key = (position, *shape, dtype)
+        kernel, tensors = manifest.kernels[symbol], []
+        for position, (shape, dtype, constant) in enumerate(kernel["arguments"]):
+            density = kernel.get("density", 0) if position == 0 else 0
+            key = (position, *shape, dtype, density)
             if constant or key not in activations:
-                activations[key] = executor.tensor(np.full(shape, "float" in dtype, dtype))
+                activations[key] = executor.tensor(_made_up_argument(shape, dtype, density))
             tensors.append(activations[key])
         return executor.kernel(symbol, tensors)
 
@@ -113,6 +114,14 @@ def _time_alone(executor: Executor, manifest: Manifest, rounds: int) -> dict[int
                 call()
             best[index] = min(best[index], time.perf_counter() - start)
     return dict(zip(map(id, listed), best, strict=True))
+
+
+def _made_up_argument(shape: Sequence[int], dtype: str, density: float) -> np.ndarray:
+    """Ones for floats, and zeros for integers, which may be indices. A `density` is a share of words."""
+    if not density:
+        return np.full(shape, "float" in dtype, dtype)
+    words = np.random.default_rng(0).random(math.ceil(math.prod(shape) / 4)) < density
+    return np.resize(words.repeat(4), shape).astype(dtype)
 
 
 def _row(layer: str, order: int | None, kernel: dict[str, Any], seconds: float) -> KernelTime:

@@ -14,6 +14,7 @@ from relayq.kernels.cpu.elementwise import Elementwise, Interleave
 from relayq.kernels.cpu.isa import Cpu, machine_for
 from relayq.kernels.cpu.packed import PackedGather, PackedMatmul
 from relayq.kernels.cpu.rows import Rows
+from relayq.kernels.cpu.sparse import SparseConv
 from relayq.kernels.cpu.winograd import Winograd
 from relayq.kernels.planner import assign_generators
 from relayq.kernels.routines import Routines
@@ -41,6 +42,7 @@ CANDIDATES = (
     Depthwise("cpu.depthwise_int8"),
     Channelwise("cpu.depthwise", "conv"),
     Channelwise("cpu.pool", "pool"),
+    SparseConv("cpu.conv_sparse"),
     Winograd("cpu.conv_winograd"),
     DirectConv("cpu.conv_int8", integer=True),
     DirectConv("cpu.conv_float", integer=False),

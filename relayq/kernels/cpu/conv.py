@@ -103,7 +103,7 @@ def _uses_of_each_value(layer: Layer) -> float:
     return typical(products) / typical(layer.inputs[data.source].size)
 
 
-def _with_wide_data(node: Node) -> Node:
+def with_wide_data(node: Node) -> Node:
     """Where bytes are multiplied as 16 bits, a layer of its own widens them once, and not for each tile."""
     data, *others = node.attrs["layer"].arguments
     wide = b.cast(node.inputs[data.source], "int16")
@@ -188,7 +188,7 @@ class DirectConv(Generator):
     def prepare(self, node: Node, machine: Cpu) -> Node:
         isa = machine.isa
         if self.integer and isa.parts == 2 and _uses_of_each_value(node.attrs["layer"]) >= WIDENED_USES:
-            node = _with_wide_data(node)
+            node = with_wide_data(node)
         layer = node.attrs["layer"]
         data, weights, _ = arguments_of(node)
         groups, depth = layer.core.groups, weights.shape[-1]

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from relayq.graph.sizes import bounds, ceil_div, most, typical
 from relayq.kernels import tir
-from relayq.kernels.builder import Builder, index, minimum, unravel
+from relayq.kernels.builder import Builder, Memory, index, minimum, unravel
 from relayq.kernels.cpu.finisher import Block, Finisher
 from relayq.kernels.cpu.tiles import WHOLE, Blocks, Tiling
 from relayq.kernels.tir import Expr, Stmt, T
@@ -21,12 +21,14 @@ class TaskTiles:
 
     Threads take equal runs of tiles, and each has its own `k.scratch`. With a `finisher`, each tile also
     writes its share of the result's border. Where sizes are open, `work` is that at the typical ones.
+    `afterwards` writes what each thread does after its last tile.
     """
 
     tile: Callable[[Expr], None]
     count: int
     work: float
     finisher: Finisher | None = None
+    afterwards: Callable[[], None] = lambda: None
 
     def run(self, k: Builder) -> None:
         if k.is_in_task:  # These tiles make up one stage of a larger tile.
@@ -65,6 +67,42 @@ class TaskTiles:
                     self.tile(number)
             else:
                 self.tile(number)
+        self.afterwards()
+
+
+@dataclass(frozen=True)
+class TaskRuns:
+    """Like `TaskTiles`, for tiles so small that they should be taken many at a time.
+
+    `run_from(first, stop)` writes the code of some of a thread's tiles from `first` on, and returns how many.
+    """
+
+    run_from: Callable[[Expr, Expr], Expr]
+    count: int
+    work: float
+    finisher: Finisher
+
+    def run(self, k: Builder) -> None:
+        tasks = most(self.count, 1)  # An empty tensor still has its border.
+        own: Memory
+        """The first of the thread's tiles that it has not yet taken, and the one after its last."""
+
+        def note(number: Expr) -> None:
+            nonlocal own
+            own = k.scratch(2, "int32", "own", first=tasks)
+            k.store(own, 0, minimum(own.load(0), number))
+            k.store(own, 1, index(number + 1))
+
+        def take_noted() -> None:
+            with k.when(own.load(0) < index(tasks)):
+                first, stop = (k.let(tir.hidden(own.load(i), index(0)), "own") for i in (0, 1))
+                self.finisher.isa.align_stack()
+                self.finisher.border(first, tasks, stop - first)
+                with k.repeat_while(own.load(0) < minimum(stop, self.count)):
+                    first = k.let(tir.hidden(own.load(0), index(0)), "first")
+                    k.store(own, 0, first + self.run_from(first, stop))
+
+        TaskTiles(note, tasks, self.work, afterwards=take_noted).run(k)
 
 
 def next_ticket(k: Builder, seed: int) -> Expr:

@@ -125,15 +125,15 @@ class Finisher:
                 )
             self.write(block, pixels)
 
-    def border(self, task: Expr, tasks: int) -> None:
-        """Write one task's share of the padding around the result: that of the rows near its own."""
+    def border(self, task: Expr, tasks: int, count: Expr = 1) -> None:
+        """Write the share of `count` tasks of the padding around the result: that of the rows near theirs."""
         if self.layer.border is None:
             return
         k, shape, padding = self.k, self.layer.result.shape, self.layer.border.padding
         rows, (left, right) = math.prod(shape[:-2]), padding[-1]
         # In int64, since the product of two counts may not fit in int32.
         wide_rows, wide_tasks = (convert(index(n), "int64") for n in (rows, tasks))
-        first, stop = (T.Cast("int32", T.truncdiv((task + i) * wide_rows, wide_tasks)) for i in (0, 1))
+        first, stop = (T.Cast("int32", T.truncdiv((task + i) * wide_rows, wide_tasks)) for i in (0, count))
         first = k.let(first, "first_row")
         for i in k.serial(stop - first, "row"):
             row = unravel(first + i, shape[:-2])

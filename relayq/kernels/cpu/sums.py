@@ -1,6 +1,6 @@
 """The inner loop of every dense kernel: a tile of sums in registers, pixels by vectors of filters."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
@@ -92,13 +92,28 @@ class Sums:
 
     def add(self, weights: Sequence[Expr], word: Callable[[Expr], Expr]) -> None:
         """One step: weights for each vector of sums, and for each pixel a word of data, or one a lane."""
-        isa, k, dtype = self.isa, self.k, element_of(weights[0])
-        loaded = [isa.unpack(w, dtype) if dtype == "int8" else k.let(w) for w in weights]
-        multiply: dict[str, Callable] = {"int8": isa.dot, "int16": isa.dot_halves, "float32": isa.accumulate}
-        for pixel in k.unrolled(self.pixels):
+        dtype, loaded = element_of(weights[0]), list(map(self._unpacked, weights))
+        for pixel in self.k.unrolled(self.pixels):
             x = self._spread(word(pixel), dtype)
             for vector, w in zip(self.vectors, loaded, strict=True):
-                k.store(vector, pixel, multiply[dtype](vector.load(pixel), x, w))
+                self._accumulate(vector, pixel, x, w, dtype)
+
+    def add_to(self, words: Mapping[int, Expr], weights: Sequence[Expr]) -> None:
+        """Like `add`, for a few of the pixels. It holds their data in registers, and not the weights."""
+        dtype = element_of(weights[0])
+        spread = {pixel: self._spread(word, dtype) for pixel, word in words.items()}
+        for vector, each in zip(self.vectors, weights, strict=True):
+            w = self._unpacked(each)
+            for pixel, x in spread.items():
+                self._accumulate(vector, pixel, x, w, dtype)
+
+    def _unpacked(self, weights: Expr) -> Expr:
+        return self.isa.unpack(weights, "int8") if element_of(weights) == "int8" else self.k.let(weights)
+
+    def _accumulate(self, vector: Memory, pixel: Expr, x: Expr, w: Expr, dtype: str) -> None:
+        isa = self.isa
+        multiply: dict[str, Callable] = {"int8": isa.dot, "int16": isa.dot_halves, "float32": isa.accumulate}
+        self.k.store(vector, pixel, multiply[dtype](vector.load(pixel), x, w))
 
     def add_small(self, codes: Sequence[Expr], word: Callable[[Expr], Expr]) -> None:
         """Like `add`, for weights from 0 to 127 and words of int8 data."""
@@ -123,3 +138,10 @@ class Sums:
         for pixel in self.k.unrolled(self.pixels):
             for j, sums in enumerate(self.at(pixel)):
                 self.k.store(memory, start + pixel * stride + j * self.isa.lanes, sums)
+
+    def resume(self, memory: Memory, start: Expr, stride: int) -> None:
+        """Take up the sums that `park` has stored."""
+        lanes = self.isa.lanes
+        for pixel in self.k.unrolled(self.pixels):
+            for j, vector in enumerate(self.vectors):
+                self.k.store(vector, pixel, memory.load(start + pixel * stride + j * lanes, lanes))

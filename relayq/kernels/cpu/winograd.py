@@ -12,7 +12,7 @@ import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
 
 import numpy as np
 
@@ -155,28 +155,55 @@ def _planned_for(layer: Layer) -> Layer:
     return replace(fixed, shape=(max(bounds(layer.shape[0])[0], 1), *fixed.shape[1:]))
 
 
+def _obstacle(layer: Layer, isa: type[Isa]) -> str:
+    core = layer.core
+    if not (core and core.op == "conv" and core.groups == 1 and core.window == Window.of((3, 3))):
+        return "not a plain 3x3 conv"
+    data, weights = layer.arguments[:2]
+    if layer.dtype(data) not in b.INT8_TYPES or len(weights.view.shape) > 4 or not issubclass(isa, Sse2):
+        return "it needs 8-bit operands and a 16-bit dot product"
+    channels, (_, height, width, filters) = data.view.shape[-1], layer.shape
+    if channels < 2 * isa.lanes or channels % 2 or filters % isa.lanes or min(height, width) < TILE:
+        return "its channels or pixels do not fill the vectors or the tiles"
+    return ""
+
+
+def _space(layer: Layer, isa: type[Isa]) -> Space:
+    tiles = Tiling(_planned_for(layer).shape[:-1], TILE, TILE).count
+    return {
+        "chunk": tuple(n for n in sizes(tiles, 70) if n >= min(tiles, 6)),
+        "group": tuple(range(1, min(tiles, MAX_PIXELS) + 1)),
+        "vectors": tuple(range(1, min(layer.shape[-1] // isa.lanes, 4) + 1)),
+    }
+
+
+@cache
+def _best(layer: Layer, machine: Cpu) -> _Plan:
+    isa = machine.isa
+    every_setting = itertools.product(*_space(layer, isa).values())
+    plans = (_Plan(_planned_for(layer), isa, *knobs) for knobs in every_setting)
+    return min((plan for plan in plans if plan.fits), key=lambda plan: plan.cycles)
+
+
+def time_over_direct(layer: Layer, machine: Cpu) -> float:
+    """What the cost model expects of this kernel. Infinite if it cannot run the layer."""
+    isa = machine.isa
+    if _obstacle(layer, isa):
+        return math.inf
+    layer = _planned_for(layer)
+    products = math.prod(layer.shape) * 9 * layer.arguments[0].view.shape[-1]
+    return _best(layer, machine).cycles / (DIRECT_OVERHEAD * products * isa.parts**2 / (8 * isa.lanes))
+
+
 class Winograd(Generator):
     """Weights are packed as [vectors, pairs of channels, taps, lanes, 2]."""
 
     def decline(self, layer: Layer, machine: Cpu) -> str:
-        core, isa = layer.core, machine.isa
-        if not (core and core.op == "conv" and core.groups == 1 and core.window == Window.of((3, 3))):
-            return "not a plain 3x3 conv"
-        data, weights = layer.arguments[:2]
-        if layer.dtype(data) not in b.INT8_TYPES or len(weights.view.shape) > 4 or not issubclass(isa, Sse2):
-            return "it needs 8-bit operands and a 16-bit dot product"
-        channels, (_, height, width, filters) = data.view.shape[-1], layer.shape
-        if channels < 2 * isa.lanes or channels % 2 or filters % isa.lanes or min(height, width) < TILE:
-            return "its channels or pixels do not fill the vectors or the tiles"
-        layer = _planned_for(layer)
-        direct = math.prod(layer.shape) * 9 * channels * isa.parts**2 / (8 * isa.lanes)
-        return (
-            ""
-            if self._best(layer, machine).cycles < DIRECT_OVERHEAD * direct
-            else "the direct kernel is as fast"
+        return _obstacle(layer, machine.isa) or (
+            "" if time_over_direct(layer, machine) < 1 else "the direct kernel is as fast"
         )
 
-    def decline_constants(self, node: Node) -> str:
+    def decline_values(self, node: Node, machine: Cpu) -> str:
         operand = node.attrs["layer"].arguments[1]
         if not node.inputs[operand.source].is_const:
             return "its weights are not constant"
@@ -191,22 +218,10 @@ class Winograd(Generator):
         return with_arguments(node, [node.attrs["layer"].arguments[0], b.transpose(pairs, (0, 3, 2, 1, 4))])
 
     def space(self, layer: Layer, machine: Cpu) -> Space:
-        tiles = Tiling(_planned_for(layer).shape[:-1], TILE, TILE).count
-        return {
-            "chunk": tuple(n for n in sizes(tiles, 70) if n >= min(tiles, 6)),
-            "group": tuple(range(1, min(tiles, MAX_PIXELS) + 1)),
-            "vectors": tuple(range(1, min(layer.shape[-1] // machine.isa.lanes, 4) + 1)),
-        }
-
-    def _best(self, layer: Layer, machine: Cpu) -> _Plan:
-        plans = (
-            _Plan(_planned_for(layer), machine.isa, *knobs)
-            for knobs in itertools.product(*self.space(layer, machine).values())
-        )
-        return min((plan for plan in plans if plan.fits), key=lambda plan: plan.cycles)
+        return _space(layer, machine.isa)
 
     def defaults(self, layer: Layer, machine: Cpu) -> Knobs:
-        best = self._best(layer, machine)
+        best = _best(layer, machine)
         return {"chunk": best.chunk, "group": best.group, "vectors": best.vectors}
 
     def tiles(

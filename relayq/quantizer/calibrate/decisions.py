@@ -21,12 +21,14 @@ class Decisions:
     """`operands` and `weights` are by layer. `stored` is for the tensors that no layer multiplies.
 
     `weight_only` has 8-bit weights for some of the layers that are taken out of 8 bits, by their `order`.
+    `firing` has the percent of each channel's codes that are not 0, for layers whose data has many that are.
     """
 
     operands: dict[Place, tuple[Rounding, ...]] = field(default_factory=dict)
     weights: dict[Place, Weights] = field(default_factory=dict)
     stored: dict[Place, Static] = field(default_factory=dict)
     weight_only: dict[int, Weights] = field(default_factory=dict)
+    firing: dict[Place, tuple[int, ...]] = field(default_factory=dict)
 
     def data(self, layer: QuantizedLayer) -> Rounding | None:
         return self.operands[layer.place][0] if layer.operands else None
@@ -109,4 +111,6 @@ class Simulation:
         if weights is None:
             return node.with_inputs([*factors, node.inputs[2]])
         node = node.with_inputs([*self.operands(factors[0], weights), node.inputs[2]])
+        if layer.place in self.decisions.firing:
+            node = node.with_attrs(firing=self.decisions.firing[layer.place])
         return node if weights.correction is None else b.add(node, weights.correction)

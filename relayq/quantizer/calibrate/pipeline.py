@@ -16,10 +16,12 @@ from relayq.graph.usual_sizes import Call, with_seen_sizes
 from relayq.kernels.jit import Opaque
 from relayq.numerics import Range
 from relayq.passes.attention import is_exponentials
+from relayq.passes.pool_order import reorder_pools
 from relayq.quantizer.calibrate import saved
 from relayq.quantizer.calibrate.activations import Dynamic, Rounding, Static, scheme_of
 from relayq.quantizer.calibrate.choices import HeldChoices
 from relayq.quantizer.calibrate.decisions import WEIGHT_ONLY, Decisions, Simulation
+from relayq.quantizer.calibrate.firing import measure_firing
 from relayq.quantizer.calibrate.fit import fit_layers
 from relayq.quantizer.calibrate.guard import Guard
 from relayq.quantizer.calibrate.measure import accumulated_sqnr, layer_findings
@@ -41,7 +43,12 @@ def calibrate(
     graph: Graph, config: QConfig, dataset: Any = None, opaque: Opaque | None = None
 ) -> tuple[Graph, Findings]:
     """`dataset` is read once. `opaque` compiles the nodes that only the host can run."""
-    network = _compress_weight_only(Network(graph, config))
+    is_as_written = (
+        config.load_ranges is not None and saved.version_of(config.load_ranges) == saved.AS_WRITTEN
+    )
+    reordered = graph if is_as_written else reorder_pools(graph)
+    version = saved.AS_WRITTEN if reordered is graph else saved.REORDERED
+    network = _compress_weight_only(Network(reordered, config))
     if not network.layers:
         return Simulation(network, Decisions()).graph(), Findings("static")
     choices = HeldChoices(network.graph)
@@ -53,7 +60,7 @@ def calibrate(
     if config.load_ranges is not None:
         if dataset is not None:
             raise RelayqError("load_ranges takes the place of a dataset. Give one or the other.")
-        decisions, reasons = saved.load(config.load_ranges, network)
+        decisions, reasons = saved.load(config.load_ranges, network, version)
         findings = Findings(_mode(decisions))
     elif dataset is None:
         decisions, reasons, findings = _without_data(network)
@@ -63,7 +70,7 @@ def calibrate(
             decisions, reasons, findings = _with_data(Probes(network, opaque, choices), network, samples)
             seen = samples.sizes
     if config.save_ranges is not None:
-        saved.save(config.save_ranges, network, decisions, reasons)
+        saved.save(config.save_ranges, network, decisions, reasons, version)
     final = network.with_float(reasons)
     return with_seen_sizes(choices.released(Simulation(final, decisions).graph()), seen), conclude(
         findings, final
@@ -98,6 +105,7 @@ def _with_data(probes: Probes, network: Network, samples: Samples) -> Outcome:
     )
     if held_back := sum(sample.count for sample in samples.held_back):
         findings = replace(findings, held_back=held_back, **asdict(guard.verdict(raised)))
+    decisions.firing = measure_firing(network, decisions, unseen.rounded)
     return decisions, reasons | raised, findings
 
 

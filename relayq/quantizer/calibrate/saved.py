@@ -28,13 +28,17 @@ from relayq.quantizer.calibrate.decisions import Decisions
 from relayq.quantizer.calibrate.network import Network, Place, QuantizedLayer
 from relayq.quantizer.calibrate.weights import Weights, nearest, without_data
 
-FORMAT, VERSION = "relayq-ranges", 1
+FORMAT = "relayq-ranges"
+# The versions. In the second, `reorder_pools` has changed the network, so its layers read other tensors.
+AS_WRITTEN, REORDERED = 1, 2
 SECTIONS = ("layers", "stored", "rounding")
 
 _RENEW = "Mend the file, or calibrate with save_ranges= to renew it."
 
 
-def save(path: PathLike, network: Network, decisions: Decisions, reasons: dict[int, str]) -> None:
+def save(
+    path: PathLike, network: Network, decisions: Decisions, reasons: dict[int, str], version: int
+) -> None:
     """`network` is as annotated, and `reasons` has the layers that calibration left in float."""
     sections: dict[str, dict[str, Any]] = {name: {} for name in SECTIONS}
     for key, layer in _keyed_layers(network):
@@ -44,12 +48,14 @@ def save(path: PathLike, network: Network, decisions: Decisions, reasons: dict[i
             entry["weight_only"] = True
         if layer.order not in reasons:
             entry["inputs"] = [_describe(rounding) for rounding in decisions.operands[layer.place]]
+            if layer.place in decisions.firing:
+                entry["firing"] = decisions.firing[layer.place]
             if layer.has_filters:
                 sections["rounding"][key] = _describe_weights(layer, decisions)
     for key, place in _keyed_tensors(network):
         if place in decisions.stored:
             sections["stored"][key] = _describe(decisions.stored[place])
-    text = f'{{"format": "{FORMAT}", "version": {VERSION}, "weights": {_fingerprint(network)}'
+    text = f'{{"format": "{FORMAT}", "version": {version}, "weights": {_fingerprint(network)}'
     for section, entries in sections.items():
         lines = ",\n".join(f"  {json.dumps(key)}: {json.dumps(entry)}" for key, entry in entries.items())
         text += f',\n"{section}": {{\n{lines}\n}}'
@@ -57,9 +63,17 @@ def save(path: PathLike, network: Network, decisions: Decisions, reasons: dict[i
         draft.write_text(text + "}\n", "utf-8")
 
 
-def load(path: PathLike, network: Network) -> tuple[Decisions, dict[int, str]]:
+def version_of(path: PathLike) -> Any:
+    return _read(path).get("version")
+
+
+def load(path: PathLike, network: Network, version: int) -> tuple[Decisions, dict[int, str]]:
     """The decisions, and the layers to leave in float."""
     content = _read(path)
+    if (found := content.get("version")) != version:
+        raise RelayqError(
+            f"The ranges in {path} have version {found}, and this model needs {version}. {_RENEW}"
+        )
     decisions, reasons = Decisions(), {}
     shared: dict[tuple[Place, Scheme, str], Rounding] = {}
     for key, layer in _keyed_layers(network):
@@ -75,6 +89,8 @@ def load(path: PathLike, network: Network) -> tuple[Decisions, dict[int, str]]:
                     decisions.weight_only[layer.order] = without_data(layer, None)
                 continue
             decisions.operands[layer.place] = tuple(_operands(entry["inputs"], layer, network, shared))
+            if "firing" in entry and layer.has_filters and layer.groups == 1:
+                decisions.firing[layer.place] = _firing(entry["firing"], layer)
             if layer.weights is not None:
                 decisions.weights[layer.place] = _weights(content["rounding"].get(key), layer, decisions)
     scheme = Scheme(network.config.nbit_input, signed=False)
@@ -134,8 +150,9 @@ def _read(path: PathLike) -> dict[str, Any]:
         raise RelayqError(f"The ranges in {path} are not valid JSON ({error}). {_RENEW}") from error
     if not isinstance(content, dict) or content.get("format") != FORMAT:
         raise RelayqError(f"{path} is not a ranges file. Calibrate with save_ranges= to make one.")
-    if (version := content.get("version")) != VERSION:
-        raise RelayqError(f"The ranges in {path} have version {json.dumps(version)}, not {VERSION}. {_RENEW}")
+    if (version := content.get("version")) not in (AS_WRITTEN, REORDERED):
+        known = f"{AS_WRITTEN} or {REORDERED}"
+        raise RelayqError(f"The ranges in {path} have version {json.dumps(version)}, not {known}. {_RENEW}")
     sections = {"rounding": {}, **content}
     for name in SECTIONS:
         if not isinstance(sections.get(name), dict):
@@ -213,6 +230,13 @@ def _static(described: dict[str, Any], scheme: Scheme, channels: int) -> Static:
     if (bounds.low > bounds.high).any():
         raise ValueError("a low is above its high")
     return Static(bounds, scheme)
+
+
+def _firing(described: list[int], layer: QuantizedLayer) -> tuple[int, ...]:
+    percents, channels = tuple(map(int, described)), layer.node.inputs[0].shape[-1]
+    if len(percents) != channels or not all(0 <= percent <= 100 for percent in percents):
+        raise ValueError(f"its firing is not {channels} numbers from 0 to 100")
+    return percents
 
 
 def _checksum(weights: Weights) -> int:
