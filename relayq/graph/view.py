@@ -87,6 +87,11 @@ class View:
             return reshape(buffer, self.shape)
         return Node("strided", (buffer,), TensorType(self.shape, buffer.dtype), {"view": self})
 
+    def without_repeats(self) -> View:
+        """With extent 1 on the axes along which it is broadcast."""
+        extents = zip(self.shape, self.strides, strict=True)
+        return replace(self, shape=tuple(n if stride else 1 for n, stride in extents))
+
     def transpose(self, axes: Sequence[int]) -> View:
         return View(tuple(self.shape[i] for i in axes), tuple(self.strides[i] for i in axes), self.offset)
 

@@ -8,7 +8,6 @@ from relayq.graph.codec import storable
 from relayq.graph.layer import Layer, Operand
 from relayq.graph.node import Graph, Node
 from relayq.graph.sizes import bounds, sizes_in
-from relayq.graph.view import View
 from relayq.kernels.gates import arms_of
 from relayq.passes import intervals
 from relayq.passes.intervals import Interval
@@ -69,10 +68,12 @@ def assign_care(graph: Graph) -> Graph:
         def read(operand: Operand) -> Interval:
             source = old.inputs[operand.source]
             is_in_table = (
-                source.is_const and operand in layer.operands and not any(sizes_in(_distinct(operand.view)))
+                source.is_const
+                and operand in layer.operands
+                and not any(sizes_in(operand.view.without_repeats()))
             )
             found = (
-                Interval.of_values(_distinct(operand.view).read(source.value))
+                Interval.of_values(operand.view.without_repeats().read(source.value))
                 if is_in_table
                 else of_tensor(source)
             )
@@ -102,15 +103,8 @@ def _screened(node: Node) -> Iterator[tuple[Node, bool]]:
         is_measured = any(step.op == "load" for step in divisors)
         for operand in layer.operands:
             source = node.inputs[operand.source]
-            if not source.is_const and math.prod(_distinct(operand.view).shape) == source.size:
+            if not source.is_const and math.prod(operand.view.without_repeats().shape) == source.size:
                 yield source, is_measured
-
-
-def _distinct(view: View) -> View:
-    """Without the repeats that broadcasting adds."""
-    return replace(
-        view, shape=tuple(n if stride else 1 for n, stride in zip(view.shape, view.strides, strict=True))
-    )
 
 
 def _care_for(layer: Layer, steps: Sequence[Interval], indices: Interval | None) -> Care:

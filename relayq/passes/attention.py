@@ -5,7 +5,7 @@ fits all rows; and dividing by the sum of the rounded values cancels part of the
 """
 
 from relayq.graph import build as b
-from relayq.graph.node import Node
+from relayq.graph.node import Graph, Node
 
 
 def normalize_afterwards(product: Node) -> Node | None:
@@ -38,3 +38,11 @@ def is_exponentials(x: Node) -> bool:
 def is_softmax_sum(node: Node) -> bool:
     by_rows = node.op == "reduce" and (node.attrs["kind"], node.attrs["axes"]) == ("sum", (node.rank - 1,))
     return by_rows and is_exponentials(node.inputs[0])
+
+
+def are_scores(x: Node, graph: Graph) -> bool:
+    """Whether a softmax is all that reads it."""
+    users = graph.users[x]
+    while len(users) == 1 and users[0].op in ("reshape", "mark"):
+        users = graph.users[users[0]]
+    return len(users) == 2 and any(is_exponentials(y) for user in users for y in graph.users[user])

@@ -4,7 +4,7 @@ from dataclasses import replace
 from functools import reduce
 
 from relayq.graph.layer import Border, Layer, Operand, arguments_of, with_arguments
-from relayq.graph.node import Graph, Node, Shape, TensorType, Window
+from relayq.graph.node import Graph, Node, Shape, TensorType, Window, post_order
 from relayq.graph.sizes import always_at_most, coordinates, most
 from relayq.graph.view import View
 from relayq.passes.commute import same_value
@@ -86,9 +86,24 @@ def _served(tensor: Node, graph: Graph, position: dict[Node, int]) -> list[Node]
     return [reader for reader in readers if _same_fill(reader, readers[0])]
 
 
+def _with_fills_first(graph: Graph) -> list[Node]:
+    """The nodes, ordered so that a computed fill comes before the data that it pads, if it can."""
+    order: dict[Node, None] = {}
+
+    def add(root: Node) -> None:
+        order.update(dict.fromkeys(post_order([root], stop=order.__contains__)))
+
+    for node in graph.nodes:
+        for reader in filter(_padding, graph.users[node]):
+            if arguments_of(reader)[0] is node:
+                add(_fill(reader)[0])
+        add(node)
+    return list(order)
+
+
 def add_borders(graph: Graph) -> Graph:
     """Afterwards no window is padded. A reader that its producer cannot serve gets a bordered copy."""
-    position = {node: i for i, node in enumerate(graph.nodes)}
+    position = {node: i for i, node in enumerate(_with_fills_first(graph))}
     rewritten: dict[Node, Node] = {}
     served: set[Node] = set()
     interiors: dict[Node, View] = {}
@@ -99,7 +114,7 @@ def add_borders(graph: Graph) -> Graph:
         assert view
         return Operand(operand.source, view)
 
-    for old in graph.nodes:
+    for old in position:
         inputs = [rewritten[source] for source in old.inputs]
         if old.op != "layer":
             rewritten[old] = old.with_inputs(inputs)

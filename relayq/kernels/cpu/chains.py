@@ -30,7 +30,8 @@ FEWEST_BANDS = 8
 # Each band reads all of the conv's weights.
 MOST_WEIGHT_BYTES = 256 << 10
 
-_DEPTHWISE, _CONV, _PASSES = "cpu.depthwise_int8", "cpu.conv_int8", ("cpu.rows", "cpu.elementwise")
+_DEPTHWISE, _PASSES = "cpu.depthwise_int8", ("cpu.rows", "cpu.elementwise")
+_CONVS = ("cpu.conv_int8", "cpu.conv_sparse")
 
 Move = tuple[int, int]
 """How far a view moves with each turn of a loop, and with each sample."""
@@ -121,12 +122,12 @@ def turns_as_tiles(
 
 def _members(last: Node, graph: Graph) -> list[Node]:
     """A 1x1 conv on an image of fixed height, after the kernels that nothing else needs."""
-    if not is_kernel(last, _CONV):
+    if not is_kernel(last, *_CONVS):
         return []
     layer = layer_of(last)
     assert layer.core
-    weights = layer.arguments[1]
-    if layer.core.window != Window.of((1, 1)) or weights.view.shape[0] > 1 or is_open(layer.shape[1:2]):
+    has_sets = is_kernel(last, "cpu.conv_int8") and layer.arguments[1].view.shape[0] > 1
+    if layer.core.window != Window.of((1, 1)) or has_sets or is_open(layer.shape[1:2]):
         return []
 
     def has_its_pixels(node: Node) -> bool:

@@ -44,6 +44,7 @@ from relayq.kernels.cpu.tiles import (
 )
 from relayq.kernels.kernel import Generator, Knobs, Space, Tiles
 from relayq.kernels.tir import Expr
+from relayq.passes.fuse import copy_of
 
 L1_BYTES, L2_BYTES = 32 << 10, 320 << 10
 CHUNK_PIXELS = 56
@@ -110,6 +111,21 @@ def with_wide_data(node: Node) -> Node:
     return with_arguments(
         node.with_inputs([*node.inputs, wide]), [Operand(len(node.inputs), data.view), *others]
     )
+
+
+def _with_adjacent_channels(node: Node) -> Node:
+    """Copy each operand that many pixels share, if its vectors would have to be gathered lane by lane."""
+    layer, inputs = node.attrs["layer"], list(node.inputs)
+
+    def copied(operand: Operand) -> Operand:
+        distinct = operand.view.without_repeats()
+        is_shared = typical(math.prod(layer.shape)) >= FEW_PIXELS * typical(math.prod(distinct.shape))
+        if operand.view.strides[-1] in (0, 1) or not is_shared:
+            return operand
+        inputs.append(copy_of(inputs[operand.source], distinct))
+        return Operand(len(inputs) - 1, View.dense(distinct.shape).broadcast(layer.shape))
+
+    return replace(layer, operands=tuple(map(copied, layer.operands))).node(inputs, **node.attrs)
 
 
 @dataclass(frozen=True)
@@ -186,7 +202,7 @@ class DirectConv(Generator):
         return "" if integer == self.integer else f"the data is {'' if integer else 'not '}8-bit"
 
     def prepare(self, node: Node, machine: Cpu) -> Node:
-        isa = machine.isa
+        isa, node = machine.isa, _with_adjacent_channels(node)
         if self.integer and isa.parts == 2 and _uses_of_each_value(node.attrs["layer"]) >= WIDENED_USES:
             node = with_wide_data(node)
         layer = node.attrs["layer"]

@@ -162,7 +162,7 @@ class _RowSweep:
             rows = [
                 [*corner[:-2], corner[-2] + row * self.last_row, column] for row in range(self.stack.rows)
             ]
-            pixels = list(zip(rows, map(self.finisher.with_core, self.sums(words)), strict=True))
+            pixels = list(zip(rows, map(self.finisher.with_core, self.sums(words, column)), strict=True))
             self.finisher.write(self.block, pixels if is_fixed(self.last_row) else pixels[::-1])
 
     def read(self, column: Expr, taps: range) -> list[Expr]:
@@ -179,16 +179,19 @@ class _RowSweep:
                 )
         return words
 
-    def sums(self, words: Sequence[Expr]) -> list[list[Expr]]:
+    def sums(self, words: Sequence[Expr], column: Expr) -> list[list[Expr]]:
         """By row of the result, then by vector."""
         isa, packed = self.isa, self.layer.arguments[1].view
         sums = [
             [self.flip.start(channel) for channel, _ in self.block.vectors] for _ in range(self.stack.rows)
         ]
+        first = packed.at([self.block.vector, 0, 0, 0, 0, 0])
+        fits_registers = len(words) * (self.stack.rows + 1) * isa.parts <= isa.registers - 6
+        weights = self.k.rebased(self.weights, first if fits_registers else first + isa.anew(column))
         places = itertools.product(range(self.window.size[-1]), range(self.stack.quads), range(self.count))
         for each, (tap, quad, j) in zip(words, places, strict=True):
             x = self.flip.data(each)
             for row in range(self.stack.rows):
-                w = self.weights.load(packed.at([self.block.vector + j, row, quad, tap, 0, 0]), 4 * isa.lanes)
+                w = weights.load(packed.at([j, row, quad, tap, 0, 0]), 4 * isa.lanes)
                 sums[row][j] = isa.dot(sums[row][j], x, isa.unpack(w, "int8"))
         return [[self.k.let(total) for total in row] for row in sums]

@@ -101,6 +101,7 @@ class TaskRuns:
                 with k.repeat_while(own.load(0) < minimum(stop, self.count)):
                     first = k.let(tir.hidden(own.load(0), index(0)), "first")
                     k.store(own, 0, first + self.run_from(first, stop))
+                k.store(own, 0, index(tasks))  # As a stage of a larger tile, it runs again.
 
         TaskTiles(note, tasks, self.work, afterwards=take_noted).run(k)
 

@@ -18,6 +18,13 @@ from relayq.kernels.arithmetic import Arithmetic
 from relayq.kernels.builder import Memory, constant, convert, index, lanes_of, reinterpret, shuffle
 from relayq.kernels.tir import Expr, T
 
+_ANEW = """
+define i32 @relayq_anew(i32 %turn) {
+  %zero = call i32 asm "", "=r,0,r"(i32 0, i32 %turn) nounwind readnone
+  ret i32 %zero
+}
+"""
+
 
 def wrapping(op: Callable[[Expr, Expr], Expr], x: Expr, y: Expr) -> Expr:
     """int32 arithmetic modulo 2^32. TVM tells LLVM that plain int32 never overflows; this compiles alike."""
@@ -86,6 +93,14 @@ class Isa(Arithmetic):
     def prefetch(self, memory: Memory, address: Expr) -> None:
         """Into the second-level cache. The address may lie outside the buffer."""
         self.k.call(tir.prefetch(memory.address(address), locality=2))
+
+    def anew(self, turn: Expr) -> Expr:
+        """Zero, but LLVM cannot tell, and works it out again for each `turn` of a loop.
+
+        Added to an address, it keeps a load in the loop. LLVM would move it out, only to spill it.
+        """
+        self.k.enclose(lambda body: tir.with_llvm(body, _ANEW))
+        return self.k.let(T.call_extern("int32", "relayq_anew", index(turn)), "zero")
 
     def align_stack(self) -> None:
         """LLVM aligns the vectors that it spills only in a function with a frame pointer, so ask for that.

@@ -7,9 +7,20 @@ from functools import reduce
 from relayq.graph import build as b
 from relayq.graph.layer import Layer
 from relayq.graph.sizes import ceil_div, typical
-from relayq.kernels.builder import Builder, Memory, constant, first_lanes, is_fixed, shuffle
+from relayq.kernels.arithmetic import Combine
+from relayq.kernels.builder import (
+    Builder,
+    Memory,
+    constant,
+    element_of,
+    first_lanes,
+    is_fixed,
+    lanes_of,
+    minimum,
+    shuffle,
+)
 from relayq.kernels.cpu.driver import TaskTiles
-from relayq.kernels.cpu.finisher import Block, Finisher, Known
+from relayq.kernels.cpu.finisher import Finisher, Known
 from relayq.kernels.cpu.isa import Cpu
 from relayq.kernels.cpu.tiles import Blocks, Tiling, merged_pixels, on_pixels, run_length
 from relayq.kernels.kernel import Generator, Knobs, Tiles
@@ -32,9 +43,8 @@ class Rows(Generator):
         isa = machine.isa(k)
         layer = on_pixels(layer, merged_pixels([layer]))
         finisher, (*_, rows, length) = Finisher(layer, isa, inputs, output), layer.shape
-        tiling = Tiling(
-            layer.shape[:-1], 1, run_length(rows, min(ceil_div(RUN_ELEMENTS, typical(length)), 16))
-        )
+        most_rows = min(ceil_div(RUN_ELEMENTS, typical(length)), isa.lanes)
+        tiling = Tiling(layer.shape[:-1], 1, run_length(rows, most_rows))
 
         def tile(task: Expr) -> None:
             corner = tiling.corner(k, task)
@@ -45,7 +55,10 @@ class Rows(Generator):
 
 
 class _Run:
-    """Each pass goes over all the rows of a run, so that none waits for the result of the pass before."""
+    """Each pass goes over all the rows of a run, so that none waits for the result of the pass before.
+
+    What is the same all along a row is worked out for the whole run at once, with a lane for each row.
+    """
 
     def __init__(self, finisher: Finisher, corner: list[Expr], rows: int, present: Expr) -> None:
         """It has room for so many `rows`, of which some are `present`."""
@@ -61,17 +74,28 @@ class _Run:
         finisher = self.finisher
         for step in finisher.epilogue.reductions:
             self.conclude(step, self.accumulate(step))
+        if finisher.layer.output.shape[-1] == 1:
+            self.write_one_a_row()
+            return
         for row, pixel, shared in self.each_row():
-            if finisher.layer.output.shape[-1] == 1:
-                finisher.write(Block(0, (1,)), [(pixel, [shared])])
-                continue
             for block in self.blocks.each(self.k):
                 finisher.write(block, [(pixel, [shared | self.recall(row, i) for i, _ in block.vectors])])
+
+    def write_one_a_row(self) -> None:
+        k, finisher = self.k, self.finisher
+        (results,) = finisher.results([(self.across_rows(), [*self.corner, 0], self.present)], axis=-2)
+        held = k.allocate(lanes_of(results), element_of(results), "results")
+        k.store(held, 0, results)
+        for row, pixel, _ in self.each_row():
+            k.store(finisher.output, finisher.layer.output.at([*pixel, 0]), held.load(row))
+
+    def across_rows(self) -> Known:
+        return {step: x.load(0, self.lanes) for step, x in self.by_row.items()}
 
     def each_row(self) -> Iterator[tuple[Expr, list[Expr], Known]]:
         """Its number, its place, and the values that are the same all along it."""
         for row in self.k.serial(self.present, "row"):
-            shared = {i: self.k.let(x.load(row * self.lanes, self.lanes)) for i, x in self.by_row.items()}
+            shared = {i: self.k.let(x.load(row, self.lanes, 0)) for i, x in self.by_row.items()}
             yield row, [*self.corner[:-1], self.corner[-1] + row], shared
 
     def recall(self, row: Expr, channel: Expr) -> Known:
@@ -123,15 +147,13 @@ class _Run:
     def conclude(self, step: int, totals: Memory) -> None:
         """Finish a reduction, and work out what follows from it once for each row."""
         k, lanes, combine = self.k, self.lanes, self.finisher.epilogue.combiner(step)
-        memories = {i: k.scratch(self.rows * lanes, "float32", "by_row") for i in self.derived(step)}
-        for row, pixel, shared in self.each_row():
-            total = k.let(totals.load(row * lanes, lanes))
-            for level in range(lanes.bit_length() - 1):  # a butterfly, which leaves the total in every lane
-                total = k.let(combine(total, shuffle([total], [i ^ (1 << level) for i in range(lanes)])))
-            shared[step] = total
-            for i, memory in memories.items():
-                k.store(memory, row * lanes, self.finisher.evaluate(i, shared, [*pixel, 0], 1))
-        self.by_row |= memories
+        last = self.present - 1
+        vectors = [totals.load(minimum(row, last) * lanes, lanes) for row in range(self.rows)]
+        known = self.across_rows() | {step: _lane_for_each(k, vectors, combine)}
+        for i in self.derived(step):
+            self.by_row[i] = k.scratch(lanes, "float32", "by_row")
+            value = self.finisher.evaluate(i, known, [*self.corner, 0], self.present, axis=-2)
+            k.store(self.by_row[i], 0, value)
 
     def kind(self, step: int) -> str:
         return self.finisher.layer.program[step].op.removeprefix("row_")
@@ -148,3 +170,13 @@ class _Run:
         }
         readers = (each for i, each in enumerate(program) if i not in ready and each.op != "load")
         return sorted(ready & {epilogue.last, *(i for each in readers for i in each.args)})
+
+
+def _lane_for_each(k: Builder, vectors: list[Expr], combine: Combine) -> Expr:
+    """Lane i is the total of vector i. Each round halves the lanes of each, so that two share a vector."""
+    lanes = width = lanes_of(vectors[0])
+    while (width := width // 2) >= 1:
+        halves = [[i for i in range(2 * lanes) if i // width % 2 == half] for half in (0, 1)]
+        pairs = [(vectors[i], vectors[min(i + 1, len(vectors) - 1)]) for i in range(0, len(vectors), 2)]
+        vectors = [k.let(combine(*(shuffle(pair, half) for half in halves))) for pair in pairs]
+    return vectors[0]

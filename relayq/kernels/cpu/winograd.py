@@ -32,6 +32,7 @@ from relayq.kernels.builder import (
     maximum,
     minimum,
 )
+from relayq.kernels.cpu.conv import pad_axis
 from relayq.kernels.cpu.driver import TaskTiles
 from relayq.kernels.cpu.finisher import Block, Finisher
 from relayq.kernels.cpu.isa import Cpu, Isa, Sse2, wrapping
@@ -117,9 +118,14 @@ class _Plan:
         return Blocks(self.layer.shape[-1], self.vectors, self.isa.lanes)
 
     @property
+    def filters(self) -> int:
+        """With the zeros that fill their last vector."""
+        return ceil_div(self.layer.shape[-1], self.isa.lanes) * self.isa.lanes
+
+    @property
     def resident(self) -> bool:
         """Whether all the transformed weights stay in cache, so that a thread transforms them only once."""
-        return 2 * POSITIONS * self.channels * self.layer.shape[-1] <= CACHE_BYTES // 2
+        return 2 * POSITIONS * self.channels * self.filters <= CACHE_BYTES // 2
 
     @property
     def fits(self) -> bool:
@@ -127,7 +133,7 @@ class _Plan:
 
     @property
     def cycles(self) -> float:
-        lanes, filters, steps = self.isa.lanes, self.layer.shape[-1], POSITIONS * self.channels // 2
+        lanes, filters, steps = self.isa.lanes, self.filters, POSITIONS * self.channels // 2
         full, rest = divmod(filters // lanes, self.vectors)
 
         def block(vectors: int) -> float:
@@ -163,7 +169,7 @@ def _obstacle(layer: Layer, isa: type[Isa]) -> str:
     if layer.dtype(data) not in b.INT8_TYPES or len(weights.view.shape) > 4 or not issubclass(isa, Sse2):
         return "it needs 8-bit operands and a 16-bit dot product"
     channels, (_, height, width, filters) = data.view.shape[-1], layer.shape
-    if channels < 2 * isa.lanes or channels % 2 or filters % isa.lanes or min(height, width) < TILE:
+    if channels < 2 * isa.lanes or channels % 2 or filters < isa.lanes or min(height, width) < TILE:
         return "its channels or pixels do not fill the vectors or the tiles"
     return ""
 
@@ -173,7 +179,7 @@ def _space(layer: Layer, isa: type[Isa]) -> Space:
     return {
         "chunk": tuple(n for n in sizes(tiles, 70) if n >= min(tiles, 6)),
         "group": tuple(range(1, min(tiles, MAX_PIXELS) + 1)),
-        "vectors": tuple(range(1, min(layer.shape[-1] // isa.lanes, 4) + 1)),
+        "vectors": tuple(range(1, min(ceil_div(layer.shape[-1], isa.lanes), 4) + 1)),
     }
 
 
@@ -191,8 +197,9 @@ def time_over_direct(layer: Layer, machine: Cpu) -> float:
     if _obstacle(layer, isa):
         return math.inf
     layer = _planned_for(layer)
-    products = math.prod(layer.shape) * 9 * layer.arguments[0].view.shape[-1]
-    return _best(layer, machine).cycles / (DIRECT_OVERHEAD * products * isa.parts**2 / (8 * isa.lanes))
+    best = _best(layer, machine)
+    products = math.prod(layer.shape[:-1]) * best.filters * 9 * best.channels
+    return best.cycles / (DIRECT_OVERHEAD * products * isa.parts**2 / (8 * isa.lanes))
 
 
 class Winograd(Generator):
@@ -213,7 +220,7 @@ class Winograd(Generator):
         return "" if largest.max() < MAX_SUM else "its sums could exceed 2^25"
 
     def prepare(self, node: Node, machine: Cpu) -> Node:
-        weights = arguments_of(node)[1]
+        weights = pad_axis(arguments_of(node)[1], 0, machine.isa.lanes)
         pairs = b.reshape(weights, (-1, machine.isa.lanes, 9, weights.shape[-1] // 2, 2))
         return with_arguments(node, [node.attrs["layer"].arguments[0], b.transpose(pairs, (0, 3, 2, 1, 4))])
 
@@ -243,7 +250,7 @@ class Winograd(Generator):
             held = k.scratch(1, "int32", "held", first=-1)
             if plan.resident:
                 with k.when(held.load(0) < 0):
-                    transforms.load_weights(0, layer.shape[-1] // machine.isa.lanes)
+                    transforms.load_weights(0, plan.filters // machine.isa.lanes)
             with k.when(held.load(0) != first):
                 k.store(held, 0, index(first))
                 transforms.load_data(count)
@@ -291,7 +298,7 @@ class _Transforms:
             plan.isa.lanes,
         )
         k, width = self.k, plan.vectors * self.lanes
-        filters = plan.layer.shape[-1] if plan.resident else width
+        filters = plan.filters if plan.resident else width
 
         def matrices(size: int, line: int, dtype: str, name: str) -> tuple[Memory, int]:
             stride = (ceil_div(size, line) | 1) * line  # an odd number of cache lines, to use all the sets

@@ -66,7 +66,7 @@ class Dynamic:
         if self.scheme.signed:
             scale = b.maximum(b.mul(b.maximum(below, above), 2 / levels), SMALLEST_SCALE)
             return _round_trip(x, scale, b.const(0, "float32"), self.scheme, dtype)
-        if _is_never_negative(x):
+        if is_never_negative(x):
             scale = b.maximum(b.mul(above, 1 / levels), SMALLEST_SCALE)
             return _round_trip(x, scale, b.const(0, "float32"), self.scheme, dtype)
         scale = b.maximum(b.mul(b.add(below, above), 1 / levels), SMALLEST_SCALE)
@@ -97,7 +97,7 @@ def _round_trip(x: Node, scale: Node, zero: Node, scheme: Scheme, dtype: str) ->
     return b.dequantize(codes, scale, zero)
 
 
-def _is_never_negative(x: Node) -> bool:
+def is_never_negative(x: Node) -> bool:
     """Whether `x` is a relu's result, perhaps capped, pooled or rearranged. It then needs no zero point."""
     while x.op in ("reshape", "transpose", "slice") or _keeps_sign(x):
         x = x.inputs[0]

@@ -5,7 +5,8 @@ from __future__ import annotations
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -14,7 +15,7 @@ import numpy as np
 
 from relayq.errors import RelayqError
 from relayq.graph.node import Graph
-from relayq.graph.sizes import at, bind, typical
+from relayq.graph.sizes import at, bind
 from relayq.kernels.jit import BadValue
 from relayq.numerics.error import WORST
 from relayq.passes.marks import FOR_RUNTIMES
@@ -22,6 +23,7 @@ from relayq.quantizer.calibrate.decisions import WEIGHT_ONLY, Decisions
 from relayq.quantizer.calibrate.fit import LayerFit
 from relayq.quantizer.calibrate.judging import Outputs, Verdict
 from relayq.quantizer.calibrate.network import Network, Place, QuantizedLayer
+from relayq.quantizer.calibrate.prices import Prices
 from relayq.quantizer.calibrate.probe import Probes
 from relayq.quantizer.calibrate.search import apportion, cheapest
 from relayq.quantizer.calibrate.weights import without_data
@@ -37,18 +39,18 @@ LIMIT = 0.2
 FLOAT_SHARE = 0.1
 # Toward GOAL, a layer must account for this much of the noise to be worth its time in float.
 WORTHWHILE = 0.05
-# Reading or writing a float costs about as much time as this many multiply-adds.
-MOVE_COST = 16
+# Then, down to an error of FLOOR, it takes bargains: layers that cause BARGAIN times the share of the noise
+# that they would add to the time, for up to BARGAIN_TIME in all.
+FLOOR, BARGAIN, BARGAIN_TIME = 0.03, 5, 0.1
+# A network with more multiply-adds a sample takes long to search. It is searched only past TOLERATED.
+QUICK_TO_SEARCH = 1.5e9
+# A smaller share of the noise cannot be told from chance.
+NOTICEABLE = 0.02
 SEARCH_SAMPLES = 8
 # By chance alone, the kernels' error may be this many times the simulation's.
 AGREEMENT = 1.25
 # For the speed of 8-bit weights, the error may grow by this factor. So many layers are tried one by one.
 WEIGHT_ONLY_SLACK, WEIGHT_ONLY_TRIALS = 1.05, 4
-# Rounding an input to 16 bits pays from so many products for each value that is rounded.
-WEIGHT_ONLY_SIZE = 128
-# The time that such a layer loses, as a share of what it would lose in float. With few pixels it mostly waits
-# for its weights, which are no larger than before.
-WEIGHT_ONLY_PRICE, FEW_PIXELS, FEW_PIXELS_PRICE = 1 / 3, 8, 0.1
 # How the layer table's reason starts for a layer that the guard kept in float.
 REASON = "guard"
 
@@ -76,6 +78,9 @@ class Guard:
         self.layers: dict[int, list[QuantizedLayer]] = defaultdict(list)
         for layer in self.network.layers:
             self.layers[layer.order].append(layer)
+        self._is_for_runtimes = bool(self.network.graph.attrs.get(FOR_RUNTIMES))
+        self.prices = Prices(self.layers, may_keep_weights=not self._is_for_runtimes)
+        self._noises: dict[frozenset[int], dict[int, float]] = {}
         self._trials = iter(progress(itertools.count(), "Guarding"))
 
     @property
@@ -87,7 +92,7 @@ class Guard:
     @property
     def _tolerated(self) -> float:
         """In another runtime a float layer also splits the 8-bit kernels around it, so fewer are worth it."""
-        return LIMIT if self.network.graph.attrs.get(FOR_RUNTIMES) else TOLERATED
+        return LIMIT if self._is_for_runtimes else TOLERATED
 
     def choose(self) -> dict[int, str]:
         """The layers whose inputs are to stay in float, and why. It sets the decisions' `weight_only`."""
@@ -95,43 +100,49 @@ class Guard:
         has_budget = config.max_error is not None or config.metric is not None
         if not has_budget and not (config.guard and all(map(_has_default_numerics, self.network.layers))):
             return {}
-        search = self._by_users_budget if has_budget else self._by_default
-        if self._meets_users_budget(()) if has_budget else self.error(()) <= self._tolerated:
-            return {}
-        self._on_kernels = False
-        raised = search()
-        simulated = self.error(raised)
-        self._on_kernels = True
-        tolerated = min(max(self._tolerated, AGREEMENT * simulated), LIMIT)
-        if not (self._meets_users_budget(raised) if has_budget else self.error(raised) <= tolerated):
-            raised = search()
+        raised = self._needed(has_budget)
+        if not has_budget and self._seeks_bargains(raised):
+            raised += self._bargains(raised)
         if not raised:
             return {}
-        self._keep_weights_in_8_bits(raised, has_budget)
         total = sum(self._noise.values()) or 1
         reasons = {
             order: f"{REASON}: it caused {self._noise[order] / total:.0%} of the error" for order in raised
         }
         return reasons | {order: f"{reasons[order]}; {WEIGHT_ONLY}" for order in self.decisions.weight_only}
 
-    def _keep_weights_in_8_bits(self, raised: Sequence[int], has_budget: bool) -> None:
-        """Where the error came from a layer's input, its weights may stay 8-bit, at twice float's speed."""
-        if self.network.graph.attrs.get(FOR_RUNTIMES):
-            return
+    def _needed(self, has_budget: bool) -> list[int]:
+        """The layers without which the error is past the user's budget, or past what is tolerated."""
+        search = self._by_users_budget if has_budget else self._toward_goal
+        if self._meets_users_budget(()) if has_budget else self.error(()) <= self._tolerated:
+            return []
+        with self._simulated():
+            raised = search()
+            simulated = self.error(raised)
+        tolerated = min(max(self._tolerated, AGREEMENT * simulated), LIMIT)
+        if not (self._meets_users_budget(raised) if has_budget else self.error(raised) <= tolerated):
+            raised = search()
         limit = min(max(GOAL, WEIGHT_ONLY_SLACK * self.error(raised)), max(LIMIT, self.error(raised)))
-        suited = [
-            x
-            for order in raised
-            for x in self.layers[order]
-            if len(self.layers[order]) == 1 and _suits_weight_only(x)
-        ]
-        suited.sort(key=lambda layer: -self._macs[layer.order])
-        weights = {layer.order: without_data(layer, None) for layer in suited}
+        self._keep_weights_in_8_bits(
+            raised, lambda: self._meets_users_budget(raised) if has_budget else self.error(raised) <= limit
+        )
+        return raised
+
+    @contextmanager
+    def _simulated(self) -> Iterator[None]:
+        self._on_kernels = False
+        yield
+        self._on_kernels = True
+
+    def _keep_weights_in_8_bits(self, raised: Sequence[int], is_acceptable: Callable[[], bool]) -> None:
+        """Where the error came from a layer's input, its weights may stay 8-bit, at twice float's speed."""
+        suited = sorted(self.prices.weight_only.intersection(raised), key=lambda x: (-self.prices.macs[x], x))
+        weights = {order: without_data(self.layers[order][0], None) for order in suited}
         singles = [[order] for order in weights][:WEIGHT_ONLY_TRIALS]
         for orders in (list(weights), *singles):
             before = self.decisions.weight_only
             self.decisions.weight_only = before | {order: weights[order] for order in orders}
-            if not (self._meets_users_budget(raised) if has_budget else self.error(raised) <= limit):
+            if not is_acceptable():
                 self.decisions.weight_only = before
 
     def verdict(self, raised: Collection[int]) -> Verdict:
@@ -147,16 +158,16 @@ class Guard:
     def _by_users_budget(self) -> list[int]:
         return [] if self._meets_users_budget(()) else self._search(self._ranked, self._meets_users_budget)
 
-    def _by_default(self) -> list[int]:
+    def _toward_goal(self) -> list[int]:
         if self.error(()) <= self._tolerated:
             return []
-        spare = FLOAT_SHARE * sum(self._macs.values())
+        spare = FLOAT_SHARE * sum(self.prices.macs.values())
         remaining = max(sum(self._noise.values()), GOAL**2)
         affordable = []
         for order in self._ranked:
-            if self._price(order) <= spare and self._noise[order] >= WORTHWHILE * remaining:
+            if self.prices.float_macs(order) <= spare and self._noise[order] >= WORTHWHILE * remaining:
                 affordable.append(order)
-                spare -= self._price(order)
+                spare -= self.prices.float_macs(order)
                 remaining = max(remaining - self._noise[order], GOAL**2)
         reached = self.error(affordable)
         if reached > LIMIT:
@@ -166,16 +177,32 @@ class Guard:
             return []
         return self._search(affordable, lambda raised: self.error(raised) <= goal)
 
-    def _price(self, order: int) -> float:
-        """The multiply-adds that cost as much time in float as this layer will, once it is out of 8 bits."""
-        (layer, *others), macs = self.layers[order], self._macs[order]
-        if others or not _suits_weight_only(layer) or self.network.graph.attrs.get(FOR_RUNTIMES):
-            return macs
-        waits_for_weights = typical(math.prod(layer.node.shape[:-1])) <= FEW_PIXELS
-        return macs * (FEW_PIXELS_PRICE if waits_for_weights else WEIGHT_ONLY_PRICE)
+    def _seeks_bargains(self, raised: Sequence[int]) -> bool:
+        is_quick = sum(self.prices.macs.values()) <= QUICK_TO_SEARCH * self.samples[0].size
+        return not self._is_for_runtimes and bool(is_quick or raised) and self.error(raised) > FLOOR
+
+    def _bargains(self, raised: Sequence[int]) -> list[int]:
+        """Further layers, which cause much of the remaining error and take little time."""
+        with self._simulated():
+            noise, slowdown = self._noise_without(frozenset(raised)), self.prices.slowdown
+        before = self.error(raised)
+        remaining, spent, chosen = max(sum(noise.values()), before**2), 0.0, []
+        for order in sorted(noise, key=lambda order: -noise[order] / slowdown(order)):
+            is_bargain = noise[order] >= max(BARGAIN * slowdown(order), NOTICEABLE) * remaining
+            if is_bargain and spent + slowdown(order) <= BARGAIN_TIME and remaining > FLOOR**2:
+                chosen.append(order)
+                remaining, spent = remaining - noise[order], spent + slowdown(order)
+        # The shares were measured on few samples, so the whole must keep half of what they promise.
+        limit = before * math.sqrt(1 - BARGAIN / 2 * spent)
+        after = self.error([*raised, *chosen])
+        if after > limit:
+            return []
+        limit = min(limit, WEIGHT_ONLY_SLACK * after)
+        self._keep_weights_in_8_bits(chosen, lambda: self.error([*raised, *chosen]) <= limit)
+        return chosen
 
     def _search(self, ranked: Sequence[int], enough: Callable[[Sequence[int]], bool]) -> list[int]:
-        return cheapest(ranked, self._cost, enough)
+        return cheapest(ranked, self.prices.cost, enough)
 
     def _meets_users_budget(self, raised: Sequence[int]) -> bool:
         config = self.network.config
@@ -202,42 +229,36 @@ class Guard:
             raise RelayqError(f"metric must return one finite number, higher for better, not {score!r}.")
         return float(score)
 
-    @cached_property
+    @property
     def _noise(self) -> dict[int, float]:
+        return self._noise_without(frozenset())
+
+    def _noise_without(self, raised: frozenset[int]) -> dict[int, float]:
+        """The noise power that each of the other layers causes, with these in float."""
+        if raised not in self._noises:
+            self._noises[raised] = self._apportioned(raised)
+        return self._noises[raised]
+
+    def _apportioned(self, raised: frozenset[int]) -> dict[int, float]:
         local = {
             order: sum(self.fits[layer.place].alone.relative ** 2 for layer in layers)
             for order, layers in self.layers.items()
+            if order not in raised
         }
         count = -(-SEARCH_SAMPLES // self.samples[0].size)
 
         def measure(only: Sequence[int]) -> float:
             return self._judged(self.probes.simulating(self.network, self.decisions, only), count).error ** 2
 
-        total = self.error(())
+        total = self.error(raised)
         return apportion(
             local, measure, total**2, min(self.network.config.max_error or GOAL, total) ** 2 / 16
         )
 
     @cached_property
-    def _macs(self) -> dict[int, int]:
-        return {
-            order: sum(typical(layer.info.macs) for layer in layers) for order, layers in self.layers.items()
-        }
-
-    @cached_property
-    def _cost(self) -> dict[int, float]:
-        def moved(layer: QuantizedLayer) -> int:
-            return typical(layer.node.size + sum(x.size for x in layer.node.inputs))
-
-        return {
-            order: self._macs[order] + MOVE_COST * sum(map(moved, self.layers[order]))
-            for order in self.layers
-        }
-
-    @cached_property
     def _ranked(self) -> list[int]:
         """The most noise for the least time first."""
-        return sorted(self.layers, key=lambda order: -self._noise[order] / self._cost[order])
+        return sorted(self.layers, key=lambda order: -self._noise[order] / self.prices.cost[order])
 
     def _model(self, raised: Collection[int]) -> Compiled:
         network = self.network.with_float(dict.fromkeys(raised, "trial"))
@@ -258,13 +279,6 @@ class Guard:
             for each in (self.reference[:count], outputs)
         )
         return judge.verdict(exact, found)
-
-
-def _suits_weight_only(layer: QuantizedLayer) -> bool:
-    if not layer.has_filters or layer.groups > 1:
-        return False
-    filters, *depth = layer.node.inputs[1].shape
-    return min(filters, math.prod(depth)) >= WEIGHT_ONLY_SIZE
 
 
 def _has_default_numerics(layer: QuantizedLayer) -> bool:

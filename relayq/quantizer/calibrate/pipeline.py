@@ -21,7 +21,7 @@ from relayq.quantizer.calibrate import saved
 from relayq.quantizer.calibrate.activations import Dynamic, Rounding, Static, scheme_of
 from relayq.quantizer.calibrate.choices import HeldChoices
 from relayq.quantizer.calibrate.decisions import WEIGHT_ONLY, Decisions, Simulation
-from relayq.quantizer.calibrate.firing import measure_firing
+from relayq.quantizer.calibrate.firing import guess_firing, measure_firing
 from relayq.quantizer.calibrate.fit import fit_layers
 from relayq.quantizer.calibrate.guard import Guard
 from relayq.quantizer.calibrate.measure import accumulated_sqnr, layer_findings
@@ -113,7 +113,7 @@ def _without_data(network: Network) -> Outcome:
     if network.config.max_error is not None or network.config.metric is not None:
         raise RelayqError("max_error and metric need data to measure the error on. Pass a dataset.")
     reasons = dict.fromkeys(raw_feature_readers(network), RAW_FEATURES) if network.config.guard else {}
-    decisions = Decisions()
+    decisions = Decisions(firing=guess_firing(network))
     for layer in progress(network.layers, "Rounding weights"):
         decisions.operands[layer.place] = tuple(_unmeasured(layer, i) for i in range(len(layer.operands)))
         if layer.weights is not None:

@@ -12,6 +12,7 @@ from relayq.config import LayerOptions
 from relayq.numerics import Calibrator, InputMoments, Range, Scheme, make_calibrator
 from relayq.numerics.channel_ranges import ChannelRanges, Reader, channel_extremes
 from relayq.numerics.look_alikes import group_look_alikes
+from relayq.passes.attention import are_scores
 from relayq.quantizer.calibrate.activations import Dynamic, Rounding, Static, scheme_of
 from relayq.quantizer.calibrate.decisions import Decisions
 from relayq.quantizer.calibrate.input_rows import row_width, rows_of
@@ -181,8 +182,13 @@ class Statistics:
         return decisions
 
     def _is_worth_storing(self, place: Place) -> bool:
-        """The size of an open tensor is known only once it has been seen."""
+        """The size of an open tensor is known only once it has been seen.
+
+        Attention's scores stay in cache however many they are, and rounding them does much harm.
+        """
         tensor = self._network.tensors[place]
+        if not tensor.required and are_scores(tensor.node, self._network.graph):
+            return False
         return tensor.required or not tensor.node.is_open or self.tensors[place].size > FITS_IN_CACHE
 
     def _recipes(self, place: Place) -> dict[Recipe, list[QuantizedLayer]]:
