@@ -5,6 +5,7 @@ import pytest
 from graphs import assert_close, conv, graph_of, random_array, requantized
 from test_cpu_kernels import seeds, target_for
 
+import relayq
 from relayq.graph import LayerInfo, sizes
 from relayq.graph import build as b
 from relayq.graph.conditions import open_size, read_with_conditions
@@ -51,6 +52,17 @@ def test_random_layers_at_any_density(seed):
         plain = graph_of(bordered).rewrite(lambda _, n: n.with_attrs(info=LayerInfo("")) if n.info else n)
         found, expected = (compile_graph(g, target=target)(codes)[0] for g in (graph_of(bordered), plain))
         np.testing.assert_array_equal(found, expected)
+
+
+@pytest.mark.slow
+def test_threads_share_no_sums():
+    rng = np.random.default_rng(0)
+    x = b.placeholder("x", (1, 28, 28, 512), "uint8")
+    graph = graph_of(sparse_conv(rng, x, 256, (1, 1)))
+    model, codes = relayq.build(relayq.hosts.current().lower(graph)).model, sparse_codes(rng, x.shape, 0.4)
+    (expected,) = evaluate(graph, codes)
+    for _ in range(20):
+        np.testing.assert_array_equal(model(codes), expected)
 
 
 @pytest.mark.slow

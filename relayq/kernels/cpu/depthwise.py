@@ -186,8 +186,9 @@ class _RowSweep:
             [self.flip.start(channel) for channel, _ in self.block.vectors] for _ in range(self.stack.rows)
         ]
         first = packed.at([self.block.vector, 0, 0, 0, 0, 0])
-        fits_registers = len(words) * (self.stack.rows + 1) * isa.parts <= isa.registers - 6
-        weights = self.k.rebased(self.weights, first if fits_registers else first + isa.anew(column))
+        # Weights that must be unpacked are better unpacked once, even if they are then spilled.
+        is_kept = isa.parts > 1 or len(words) * (self.stack.rows + 1) <= isa.registers - 6
+        weights = self.k.rebased(self.weights, first if is_kept else first + isa.anew(column))
         places = itertools.product(range(self.window.size[-1]), range(self.stack.quads), range(self.count))
         for each, (tap, quad, j) in zip(words, places, strict=True):
             x = self.flip.data(each)

@@ -21,14 +21,14 @@ class TaskTiles:
 
     Threads take equal runs of tiles, and each has its own `k.scratch`. With a `finisher`, each tile also
     writes its share of the result's border. Where sizes are open, `work` is that at the typical ones.
-    `afterwards` writes what each thread does after its last tile.
+    With a `preview`, each thread first runs that for all the numbers of its tiles.
     """
 
     tile: Callable[[Expr], None]
     count: int
     work: float
     finisher: Finisher | None = None
-    afterwards: Callable[[], None] = lambda: None
+    preview: Callable[[Expr], None] | None = None
 
     def run(self, k: Builder) -> None:
         if k.is_in_task:  # These tiles make up one stage of a larger tile.
@@ -58,6 +58,9 @@ class TaskTiles:
     def _loop(self, loop: Callable[[int, str], Iterator[Expr]]) -> None:
         has_border = bool(self.finisher and self.finisher.layer.border)
         tasks = most(self.count, 1) if has_border else self.count  # An empty tensor still has its border.
+        if self.preview:
+            for number in loop(tasks, "task"):
+                self.preview(number)
         for number in loop(tasks, "task"):
             if self.finisher:
                 self.finisher.isa.align_stack()
@@ -67,7 +70,6 @@ class TaskTiles:
                     self.tile(number)
             else:
                 self.tile(number)
-        self.afterwards()
 
 
 @dataclass(frozen=True)
@@ -83,27 +85,27 @@ class TaskRuns:
     finisher: Finisher
 
     def run(self, k: Builder) -> None:
+        """Only within a loop over tiles does TVM give each thread its own registers and stack."""
         tasks = most(self.count, 1)  # An empty tensor still has its border.
         own: Memory
-        """The first of the thread's tiles that it has not yet taken, and the one after its last."""
+        """The number after the thread's last tile, and that of the first which it has not yet taken."""
 
         def note(number: Expr) -> None:
             nonlocal own
-            own = k.scratch(2, "int32", "own", first=tasks)
-            k.store(own, 0, minimum(own.load(0), number))
-            k.store(own, 1, index(number + 1))
+            own = k.scratch(2, "int32", "own")
+            k.store(own, 0, index(number + 1))
+            k.store(own, 1, index(0))
 
-        def take_noted() -> None:
-            with k.when(own.load(0) < index(tasks)):
-                first, stop = (k.let(tir.hidden(own.load(i), index(0)), "own") for i in (0, 1))
+        def take(number: Expr) -> None:
+            with k.when(index(number) >= own.load(1)):
+                first, stop = k.let(index(number), "first"), k.let(own.load(0), "stop")
                 self.finisher.isa.align_stack()
-                self.finisher.border(first, tasks, stop - first)
-                with k.repeat_while(own.load(0) < minimum(stop, self.count)):
-                    first = k.let(tir.hidden(own.load(0), index(0)), "first")
-                    k.store(own, 0, first + self.run_from(first, stop))
-                k.store(own, 0, index(tasks))  # As a stage of a larger tile, it runs again.
+                k.store(own, 1, stop)
+                with k.when(first < index(self.count) if tasks != self.count else True):
+                    k.store(own, 1, first + self.run_from(first, stop))
+                self.finisher.border(first, tasks, own.load(1) - first)
 
-        TaskTiles(note, tasks, self.work, afterwards=take_noted).run(k)
+        TaskTiles(take, tasks, self.work, preview=note).run(k)
 
 
 def next_ticket(k: Builder, seed: int) -> Expr:
