@@ -109,9 +109,8 @@ def compare(
 
     for threads in args.threads if args.rounds else []:
         print(f"{model.stem}: timing on {threads} thread(s)", file=sys.stderr)
-        for engine, times in measure.latencies(
-            artifacts, threads, args.avx2, batches[:1], args.rounds
-        ).items():
+        calls = [[batch] for batch in batches[-measure.TIMED_INPUTS :]]
+        for engine, times in measure.latencies(artifacts, threads, args.avx2, calls, args.rounds).items():
             rows[engine].setdefault("ms", {})[threads] = times
     for situation in measure.SITUATIONS if args.busy else []:
         print(f"{model.stem}: {situation}", file=sys.stderr)

@@ -17,6 +17,7 @@ import relayq
 from relayq.runtime.executor import Port
 
 BURST_SECONDS = 0.1
+TIMED_INPUTS = 8
 SETTLE_SECONDS = 0.05
 # How many copies of the engine run at once, and how many processes only spin.
 SITUATIONS = {"idle": (1, 0), "beside a busy process": (1, 1), "two servers": (2, 0)}
@@ -98,12 +99,15 @@ def _stream(engine: str, artifact: Path, threads: int, calls: Sequence[Sequence[
     return 1e3 * (time.perf_counter() - start) / len(calls)
 
 
-def _burst(engine: str, artifact: Path, threads: int, inputs: Sequence[np.ndarray]) -> float:
-    """The median of a short run of calls, in milliseconds, after two that refill the caches."""
+def _burst(engine: str, artifact: Path, threads: int, calls: Sequence[Sequence[np.ndarray]]) -> float:
+    """The median of a short run of calls, in milliseconds, after two that refill the caches.
+
+    They take turns, since a CPU would learn where the zeros of a single input are.
+    """
     run, times = _loaded(engine, artifact, threads), list[float]()
     while len(times) < 5 or sum(times[2:]) < BURST_SECONDS:
         start = time.perf_counter()
-        run(*inputs)
+        run(*calls[len(times) % len(calls)])
         times.append(time.perf_counter() - start)
     return 1e3 * float(np.median(times[2:]))
 
@@ -121,13 +125,13 @@ def latencies(
     artifacts: Mapping[str, Path],
     threads: int,
     avx2: bool,
-    inputs: Sequence[Any],
+    calls: Sequence[Sequence[np.ndarray]],
     rounds: int,
     is_stream: bool = False,
 ) -> dict[str, list[float]]:
     """Each engine's time in each round. The engines take turns, so that drift touches all alike.
 
-    The `inputs` are those of one call, or if it `is_stream`, of many.
+    The `calls` have the same shapes, unless it `is_stream`.
     """
     timer: Callable[..., float] = _stream if is_stream else _burst
     times: dict[str, list[float]] = {engine: [] for engine in artifacts}
@@ -138,7 +142,7 @@ def latencies(
         for _ in range(rounds + 1):
             for name, worker in workers.items():
                 times[name].append(
-                    worker.submit(timer, name.partition(" ")[0], artifacts[name], threads, inputs).result()
+                    worker.submit(timer, name.partition(" ")[0], artifacts[name], threads, calls).result()
                 )
                 worker.submit(_settle).result()
     return {engine: each[1:] for engine, each in times.items()}

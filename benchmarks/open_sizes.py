@@ -141,7 +141,7 @@ def beside_fixed(
         details = measure.in_process(measure.prepare, "relayq", artifacts["relayq fixed"], False, fixed)
         cells = [name, json.dumps(next(iter(shapes.values())))]
         for threads in args.threads:
-            times = measure.latencies(artifacts, threads, False, list(feed.values()), 2 * args.rounds)
+            times = measure.latencies(artifacts, threads, False, [list(feed.values())], 2 * args.rounds)
             cells.append(
                 f"{np.median(np.divide(times['relayq'], times['relayq fixed'])):.2f} "
                 f"({np.median(times['relayq']):.2f} ms)"

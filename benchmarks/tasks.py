@@ -185,7 +185,8 @@ def main() -> None:
         size = sum(path.stat().st_size for path in {artifact, artifact.with_suffix(".bin")} if path.exists())
         rows[engine] = task.error(answers["float"], answers[engine], evaluation) | {"MB": f"{size / 1e6:.1f}"}
     for threads in args.threads if args.rounds else []:
-        times = measure.latencies(artifacts, threads, False, list(feeds[0].values()), args.rounds)
+        calls = [list(feed.values()) for feed in evaluation[: measure.TIMED_INPUTS]]
+        times = measure.latencies(artifacts, threads, False, calls, args.rounds)
         for engine, row in rows.items():
             row[f"ms, {threads} thread(s)"] = time_cell(times[engine])
     print_table(["Engine", *rows["float"]], [[engine, *row.values()] for engine, row in rows.items()])

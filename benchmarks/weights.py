@@ -111,7 +111,7 @@ def embedding(args: argparse.Namespace) -> Rows:
         answers[engine] = measure.in_process(measure.outputs, engine, artifact, False, evaluation)
         rows[engine] = embedding_error(answers["float"], answers[engine], evaluation) | rows[engine]
     for threads in args.threads if args.rounds else []:
-        times = measure.latencies(artifacts, threads, False, list(feeds[0].values()), args.rounds)
+        times = measure.latencies(artifacts, threads, False, [list(feeds[0].values())], args.rounds)
         for engine, row in rows.items():
             row[f"ms, {threads} thread(s)"] = time_cell(times[engine])
     return rows
@@ -173,7 +173,7 @@ def products(args: argparse.Namespace) -> Rows:
         for threads in args.threads if args.rounds else []:
             both = artifacts | {f"{name}, cold": path for name, path in artifacts.items()}
             times, bandwidth = (
-                measure.latencies(both, threads, False, token, args.rounds),
+                measure.latencies(both, threads, False, [token], args.rounds),
                 read_bandwidth(threads),
             )
             for name in artifacts:

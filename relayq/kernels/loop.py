@@ -137,7 +137,10 @@ def _while_positive(k: Builder, condition: Memory, on_gpu: bool) -> Iterator[Exp
     turn, value = k.borrow(1, "int32", "turn"), k.borrow(1, "float32", "going_on")
 
     def look() -> None:
-        k.store(value, 0, tir.float_on_gpu(condition.buffer.data) if on_gpu else condition.load(0))
+        if on_gpu:
+            k.emit(tir.fetch_float(value.buffer.data, condition.buffer.data))
+        else:
+            k.store(value, 0, condition.load(0))
 
     with k.scope(tir.with_gpu_queries) if on_gpu else k.scope():
         k.store(turn, 0, index(0))

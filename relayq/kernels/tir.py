@@ -66,14 +66,11 @@ done:
   ret i32 %found
 }
 
-define float @relayq_float_on_gpu(ptr %address) {
-  %value = alloca float
-  store float 0.0, ptr %value
+define i32 @relayq_fetch_float(ptr %to, ptr %from) {
   %driver = call ptr @dlopen(ptr @relayq_driver, i32 6)
   %copy = call ptr @dlsym(ptr %driver, ptr @relayq_copy_to_host)
-  call i32 %copy(ptr %value, ptr %address, i64 4)
-  %found = load float, ptr %value
-  ret float %found
+  %status = call i32 %copy(ptr %to, ptr %from, i64 4)
+  ret i32 %status
 }
 
 define i32 @relayq_gpu_architecture() {
@@ -104,9 +101,10 @@ def with_gpu_queries(body: Stmt) -> Stmt:
     return with_llvm(body, _GPU_QUERIES)
 
 
-def float_on_gpu(address: Expr) -> Expr:
-    """Within `with_gpu_queries`: what lies there once the default stream's work is done."""
-    return T.call_extern("float32", "relayq_float_on_gpu", address)
+def fetch_float(to: Expr, on_gpu: Expr) -> Stmt:
+    """Within `with_gpu_queries`: copy what lies there once the default stream's work is done."""
+    status = T.call_extern("int32", "relayq_fetch_float", to, on_gpu)
+    return T.IfThenElse(status != 0, raised("CUDA failed to give the condition of a loop"), None)
 
 
 def borrowed(memory: Any, size: Expr, body: Stmt, on_gpu: bool = False) -> Stmt:

@@ -32,7 +32,7 @@ from relayq.kernels.builder import (
     maximum,
     minimum,
 )
-from relayq.kernels.cpu.conv import pad_axis
+from relayq.kernels.cpu.conv import L1_BYTES, pad_axis
 from relayq.kernels.cpu.driver import TaskTiles
 from relayq.kernels.cpu.finisher import Block, Finisher
 from relayq.kernels.cpu.isa import Cpu, Isa, Sse2, wrapping
@@ -139,6 +139,8 @@ class _Plan:
         def block(vectors: int) -> float:
             step = step_cycles(self.group, vectors, self.isa.parts, streamed=True)
             group = steps * step + self.group * vectors * (POSITIONS + 100) + POSITIONS * 10
+            if POSITIONS * self.group * vectors * lanes * 4 > L1_BYTES:  # The sums leave that cache.
+                group += 2 * POSITIONS * self.group * vectors
             return ceil_div(self.chunk, self.group) * group
 
         data = self.chunk * ceil_div(self.channels, 2 * lanes) * 130
