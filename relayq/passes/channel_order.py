@@ -91,10 +91,15 @@ def _runs_of(graph: Graph) -> dict[Node, list[_Run]]:
             for other in sources[1:]:
                 for run, twin in zip(sources[0], other, strict=True):
                     run.join(twin)
-        else:
+        elif not _ignores_order(node):
             fix(*node.inputs)
     fix(*graph.outputs)
     return runs
+
+
+def _ignores_order(node: Node) -> bool:
+    """The extremes of a pixel's channels, from which its range is measured, are the same in any order."""
+    return node.op == "reduce" and node.attrs["kind"] != "sum" and node.rank - 1 in node.attrs["axes"]
 
 
 def _has_own_filters(conv: Node) -> bool:
@@ -112,7 +117,7 @@ def _keeps_channels(node: Node, runs: dict[Node, list[_Run]]) -> bool:
         treats_alike = True
     elif node.op == "transpose":
         treats_alike = node.attrs["axes"][-1] == node.rank - 1
-    elif node.op == "reduce":  # The extremes of a pixel are the same in any order, but are not channels.
+    elif node.op == "reduce":
         treats_alike = node.rank - 1 not in node.attrs["axes"]
     else:
         return False

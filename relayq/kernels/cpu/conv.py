@@ -52,8 +52,6 @@ CHUNK_PIXELS = 56
 INLINE_SUMS = 12
 # From this many products for each value of the data, a pass that widens it pays.
 WIDENED_USES = 24
-# Up to so many weights are then stored in 16 bits too. More would take longer to fetch than to widen.
-WIDENED_WEIGHTS = 64 << 10
 # Each pixel of a short tile takes a register for its address.
 FEW_PIXELS = 6
 
@@ -229,9 +227,6 @@ class DirectConv(Generator):
         )
         starts = flip_correction(b.reshape(weights, (samples, groups, filters, -1)), data.dtype, isa)
         packed = b.transpose(words, (0, 1, 2, 4, 3, 5))
-        are_constant = node.inputs[layer.arguments[1].source].is_const
-        if data.dtype == "int16" and are_constant and packed.size <= WIDENED_WEIGHTS:
-            packed = b.cast(packed, "int16")
         return with_arguments(node, [layer.arguments[0], packed, *starts])
 
     def space(self, layer: Layer, machine: Cpu) -> Space:
