@@ -83,7 +83,7 @@ def _runs_of(graph: Graph) -> dict[Node, list[_Run]]:
         if node.op == "conv" and _has_own_filters(node):
             groups = node.attrs["groups"]
             runs[node] = [_Run(node.shape[-1] // groups) for _ in range(groups)]
-            fix(*node.inputs[groups == 1 :])
+            fix(*(node.inputs[1:] if groups == 1 else node.inputs))  # A group's data must stay together.
         elif node.op == "concat" and node.attrs["axis"] == node.rank - 1 and not is_open(node.shape[-1]):
             runs[node] = [run for x in node.inputs for run in runs.get(x, [_Run(x.shape[-1], is_fixed=True)])]
         elif sources and _keeps_channels(node, runs):

@@ -18,7 +18,9 @@ def reorder_pools(annotated: Graph) -> Graph:
 
     def rule(old: Node, node: Node) -> Node:
         if _is_sum(old) and _has_fewer_pixels(old) and _follows_conv(old, graph):
-            return _pool_first(node)
+            conv, _ = _without_bias(node.inputs[0])
+            has_moved = conv.op != "conv"  # It has changed places with a pool before it.
+            return node if has_moved else _pool_first(node)
         if _is_pointwise(old) and _follows_pool(old, graph):
             return _conv_first(node)
         return node

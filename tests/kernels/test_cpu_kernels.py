@@ -125,6 +125,13 @@ def test_winograd_is_exact(cpu, shape, dtype):
     assert check(graph, target=target_for(cpu), inputs=[x])[-1].name == "cpu.conv_winograd"
 
 
+@pytest.mark.slow
+def test_winograd_on_filters_that_end_in_part_of_a_vector():
+    rng = np.random.default_rng(0)
+    graph = graph_of(conv(rng, b.placeholder("x", (1, 24, 24, 64), "uint8"), 27, (3, 3)))
+    assert check(graph, target=target_for("haswell"))[-1].name == "cpu.conv_winograd"
+
+
 def test_winograd_declines_sums_that_it_cannot_recover():
     x, weights = b.placeholder("x", (1, 30, 30, 128), "uint8"), np.full((64, 3, 3, 128), 127, "int8")
     for scale, name in ((1, "cpu.conv_int8"), (2, "cpu.conv_winograd")):

@@ -110,3 +110,11 @@ def test_pools_change_places_with_pointwise_convs(count_padding):
     reordered = reorder_pools(graph)
     assert_same_results(reordered, graph)
     assert [x.shape for x in reordered.nodes if x.op == "pool"] == [(1, 3, 3, 16), (1, 7, 6, 4)]
+
+
+def test_a_conv_between_two_pools_changes_places_with_one():
+    rng, x = np.random.default_rng(0), b.placeholder("x", (1, 6, 6, 16))
+    blurred = c.average_pool(x, Window.of((3, 3), padding=[(1, 1)] * 2))
+    y = conv(rng, blurred, 4, (1, 1)).with_attrs(info=INT8)
+    graph = mark_tensors(simplify(graph_of(c.average_pool(y, Window.of((2, 2), (2, 2))))))
+    assert_same_results(reorder_pools(graph), graph)
