@@ -16,7 +16,7 @@ LIMIT_BYTES = 60 << 20
 ROOT = Path(__file__).resolve().parent.parent
 PACKAGES = (
     *("attrs", "cloudpickle", "decorator", "psutil", "tornado", "typing_extensions", "xgboost-cpu"),  # TVM's
-    *("filelock", "ml_dtypes", "onnx", "protobuf", "threadpoolctl", "tqdm"),  # relayq's
+    *("filelock", "ml_dtypes", "onnx", "protobuf", "pyelftools", "threadpoolctl", "tqdm"),  # relayq's
     *("iniconfig", "packaging", "pluggy", "pygments", "pytest"),
 )
 # Of TVM's sources and third-party code, only what the CUDA plugin is built from.
