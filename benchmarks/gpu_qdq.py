@@ -18,11 +18,11 @@ def with_qdq(model: onnx.ModelProto) -> onnx.ModelProto:
     def round_trip(name: str, axis: int) -> str:
         if name not in rounded:
             rounded.add(name)
-            scale = np.float32(ACTIVATION_SCALE)
+            scale = np.asarray(ACTIVATION_SCALE, "float32")
             if name in weights:
                 by_channel = np.moveaxis(weights[name], axis, 0)
                 scale = abs(by_channel).reshape(len(by_channel), -1).max(1) / np.float32(127)
-            grid = {f"{name}.scale": np.asarray(scale), f"{name}.zero": np.zeros(scale.shape, "int8")}
+            grid = {f"{name}.scale": scale, f"{name}.zero": np.zeros(scale.shape, "int8")}
             graph.initializer.extend(numpy_helper.from_array(array, key) for key, array in grid.items())
             nodes.append(helper.make_node("QuantizeLinear", [name, *grid], [f"{name}.q"], axis=axis))
             nodes.append(

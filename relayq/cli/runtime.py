@@ -70,7 +70,7 @@ def _write_metadata(root: Path, host: str) -> None:
     files = {
         "METADATA": [
             *("Metadata-Version: 2.1", "Name: relayq", f"Version: {version}", "License: Apache-2.0"),
-            "Requires-Python: >=3.11",
+            "Requires-Python: >=3.14",
             *(f"Requires-Dist: {each}" for each in (*_REQUIREMENTS, *pins)),
         ],
         "WHEEL": [

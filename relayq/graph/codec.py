@@ -2,14 +2,12 @@
 
 import dataclasses
 import json
-from typing import Any, TypeVar
-
-T = TypeVar("T", bound=type)
+from typing import Any
 
 _CLASSES: dict[str, type] = {}
 
 
-def storable(cls: T) -> T:
+def storable[T: type](cls: T) -> T:
     """Let a frozen dataclass be stored. Defaults are left out, so a new field keeps old text valid.
 
     Users keep that text. A class or a field that is renamed gives its first name as `stored_as`.

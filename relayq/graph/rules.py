@@ -5,9 +5,7 @@ A rule takes a call and returns its value. For a use of its op that it does not 
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
-
-Convert = TypeVar("Convert", bound=Callable[..., Any])
+from typing import Any
 
 
 class Declined(Exception):
@@ -37,7 +35,7 @@ class Rule:
 
 
 class RuleTable(dict[str, Rule]):
-    def rule(self, *ops: str, **options: Any) -> Callable[[Convert], Convert]:
+    def rule[Convert: Callable[..., Any]](self, *ops: str, **options: Any) -> Callable[[Convert], Convert]:
         """A decorator that makes a function the rule for these ops. The `options` are those of `Rule`."""
 
         def register(convert: Convert) -> Convert:

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 from relayq.graph.size_algebra import (
     Atom,
@@ -57,10 +57,8 @@ __all__ = [
     "whole",
 ]
 
-T = TypeVar("T")
 
-
-def typical(value: T) -> T:
+def typical[T](value: T) -> T:
     """With every size in it at its typical value, for counting costs. No extent is then below 1."""
 
     def of(size: Size) -> int:
@@ -79,7 +77,7 @@ def usual_calls(value: Any) -> list[dict[Symbol, int]]:
     ]
 
 
-def at(value: T, values: Mapping[Symbol, int]) -> T:
+def at[T](value: T, values: Mapping[Symbol, int]) -> T:
     """With these symbols replaced in every size in it."""
     return changed(value, lambda size: evaluate(size, lambda symbol: values.get(symbol, of_atom(symbol))))
 
@@ -127,7 +125,7 @@ def symbols_in(value: Any) -> set[Symbol]:
     return symbols_of(sizes_in(value))
 
 
-def bind(declared: Iterable[Sequence[int]], actual: Iterable[Sequence[T]]) -> dict[Symbol, T]:
+def bind[T](declared: Iterable[Sequence[int]], actual: Iterable[Sequence[T]]) -> dict[Symbol, T]:
     """The value of each symbol that is an extent of one of the `declared` shapes: the first that it has."""
     values: dict[Symbol, T] = {}
     for shape, extents in zip(declared, actual, strict=True):

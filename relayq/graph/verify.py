@@ -5,13 +5,11 @@ import os
 import typing
 from collections.abc import Callable
 from enum import Enum
-from typing import Any, ParamSpec
+from typing import Any
 
 from relayq.graph.build import common_shape
 from relayq.graph.node import Graph, Node
 from relayq.graph.ops import OPS, Kind, kind
-
-P = ParamSpec("P")
 
 _HOST_OPS = frozenset({"input", "const", "opaque", "item", "counted"})
 _MARKERS = frozenset({"float_begin", "float_end"})
@@ -39,7 +37,7 @@ class BrokenGraph(AssertionError):
     pass
 
 
-def gives(form: Form) -> Callable[[Callable[P, Graph]], Callable[P, Graph]]:
+def gives[**P](form: Form) -> Callable[[Callable[P, Graph]], Callable[P, Graph]]:
     """Declare the form of a pass's result."""
 
     def declare(function: Callable[P, Graph]) -> Callable[P, Graph]:

@@ -2,12 +2,10 @@
 
 import contextlib
 from collections.abc import Callable
-from typing import TypeVar
 
 from relayq.errors import RelayqError
 from relayq.kernels.kernel import Kernel, Knobs, Space
 
-Code = TypeVar("Code")
 LookUp = Callable[[Kernel], Knobs | None]
 
 PREFIX = "relayq."
@@ -40,7 +38,7 @@ def in_space(knobs: Knobs | None, space: Space) -> Knobs | None:
     )
 
 
-def emit_with(kernel: Kernel, look_up: LookUp, emit: Callable[[Knobs | None], Code]) -> Code:
+def emit_with[Code](kernel: Kernel, look_up: LookUp, emit: Callable[[Knobs | None], Code]) -> Code:
     """Call `emit` with the knobs that are found for the kernel if they fit, and otherwise with None."""
 
     def fitting(each: Kernel) -> Knobs:

@@ -7,14 +7,13 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from contextvars import ContextVar
-from typing import Any, TypeVar
+from typing import Any
 
 from relayq.graph import sizes
 from relayq.graph.sizes import Size
 from relayq.kernels import tir
 from relayq.kernels.tir import Expr, Stmt, T
 
-Holder = TypeVar("Holder")
 Values = Mapping[Any, Expr]
 """An int64 for each symbol, and perhaps for some other atoms."""
 
@@ -60,7 +59,7 @@ def _wide(value: Any) -> Expr:
     return T.const(value, "int64") if isinstance(value, int) else value
 
 
-def with_size_values(holder: Holder, values: Values, write: Callable[[Holder], Stmt]) -> Stmt:
+def with_size_values[Holder](holder: Holder, values: Values, write: Callable[[Holder], Stmt]) -> Stmt:
     """The code that `write` gives for `holder`, after code that works out the sizes that it uses."""
     variables: dict[int, Expr] = {}
     token = _variables.set(variables)

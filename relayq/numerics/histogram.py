@@ -38,9 +38,9 @@ class Histogram:
             slots = np.ceil(magnitudes / self.bin_width[:, None]).astype(np.intp)
             slots += (2 * np.arange(channels)[:, None] + (chunk > 0)) * (self.bins + 1)
             counts = np.bincount(slots.ravel("K"), minlength=channels * 2 * (self.bins + 1))
-            counts = counts.reshape(channels, 2, -1)
-            self.zeros += counts[:, 0, 0]
-            self.counts += counts[:, :, 1:]
+            by_side = counts.reshape(channels, 2, -1)
+            self.zeros += by_side[:, 0, 0]
+            self.counts += by_side[:, :, 1:]
 
     def ordered(self) -> tuple[np.ndarray, np.ndarray]:
         """Each bin's centre and count from the most negative up, with the zeros as the middle bin."""

@@ -3,7 +3,7 @@
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
@@ -15,8 +15,6 @@ from relayq.graph.sizes import Symbol, bind, is_open
 from relayq.passes.samples import keeps_samples_apart
 from relayq.quantizer.padding import Padding
 from relayq.quantizer.workers import in_parallel
-
-R = TypeVar("R")
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,12 +68,12 @@ def as_dataset(samples: Iterable[Sample]) -> Iterator[tuple[np.ndarray, ...]]:
         )
 
 
-def run_on(samples: Iterable[Sample], compiled: Callable[..., R]) -> Iterator[R]:
+def run_on[R](samples: Iterable[Sample], compiled: Callable[..., R]) -> Iterator[R]:
     """Each sample's results in order. Several run at once, each on one thread."""
     return in_parallel(lambda sample: compiled(*sample.arrays), samples)
 
 
-def run_at_their_sizes(samples: Iterable[Sample], compiled: Callable[..., R]) -> Iterator[R]:
+def run_at_their_sizes[R](samples: Iterable[Sample], compiled: Callable[..., R]) -> Iterator[R]:
     """Likewise for a part of a network, whose inputs may not show all its sizes."""
     return in_parallel(lambda sample: compiled(*sample.arrays, known=sample.sizes), samples)
 

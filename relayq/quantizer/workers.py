@@ -11,26 +11,23 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AbstractContextManager
-from typing import Any, TypeVar
+from typing import Any
 
 from threadpoolctl import ThreadpoolController
 from tqdm import tqdm
 
 from relayq.runtime.threads import thread_count
 
-T = TypeVar("T")
-R = TypeVar("R")
-
 # More would only wait for the interpreter's lock, each holding a sample's tensors.
 MAX_WORKERS = 6
 
 
-def progress(items: Iterable[T], what: str, total: int | None = None) -> Iterable[T]:
+def progress[T](items: Iterable[T], what: str, total: int | None = None) -> Iterable[T]:
     """A bar on a terminal, for a step that turns out to be long."""
     return tqdm(items, what, total, leave=False, disable=None, delay=0.5)
 
 
-def in_parallel(function: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
+def in_parallel[T, R](function: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
     """`map`, in order, reading only a few items ahead."""
     workers = min(thread_count(), MAX_WORKERS)
     started: deque[Future[R]] = deque()
@@ -43,7 +40,7 @@ def in_parallel(function: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
             yield started.popleft().result()
 
 
-def for_each(function: Callable[[T], R], items: Iterable[T], what: str) -> dict[T, R]:
+def for_each[T, R](function: Callable[[T], R], items: Iterable[T], what: str) -> dict[T, R]:
     """Each item's result, with a progress bar."""
     items = list(items)
     return dict(zip(items, progress(in_parallel(function, items), what, len(items)), strict=True))

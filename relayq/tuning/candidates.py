@@ -53,8 +53,7 @@ class CandidateTimer:
     ) -> Iterator[tuple[Task, dict[Point, float]]]:
         """For each task, the times of its candidates and its default. A failure's time is infinite."""
         self._compile([(task, point) for task in candidates for point in (task.default, *candidates[task])])
-        waiting = iter(candidates)
-        while tasks := list(itertools.islice(waiting, self.devices.count)):
+        for tasks in itertools.batched(candidates, self.devices.count):
             built = {
                 task: [
                     p for p in dict.fromkeys((task.default, *candidates[task])) if self._libraries[task, p]

@@ -112,7 +112,8 @@ def squeeze(call: OnnxCall) -> Node:
 @rule("Unsqueeze")
 def unsqueeze(call: OnnxCall) -> Node:
     x = call.tensor(0)
-    added, extents = np.expand_dims(np.empty((0,) * x.rank), call.ints(1, "axes")).shape, iter(x.shape)
+    axes, extents = tuple(call.ints(1, "axes")), iter(x.shape)
+    added = np.expand_dims(np.empty((0,) * x.rank), axes).shape
     return b.reshape(x, [n or next(extents) for n in added])
 
 
