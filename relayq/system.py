@@ -15,6 +15,8 @@ import weakref
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+_CLOSE_ON_EXEC = 1  # MFD_CLOEXEC
+
 
 def architecture() -> str:
     """Such as "x86_64" or "aarch64"."""
@@ -104,6 +106,14 @@ def release(array: object) -> None:
         source.madvise(mmap.MADV_DONTNEED)
 
 
+def _file_in_memory() -> int:
+    """From the C library, since a Python that was built for old systems, as uv's are, has no such call."""
+    descriptor = ctypes.CDLL(None, use_errno=True).memfd_create(b"relayq", _CLOSE_ON_EXEC)
+    if descriptor < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return descriptor
+
+
 @contextlib.contextmanager
 def fresh_name(library: Path, private: bool) -> Iterator[Path]:
     """A path to load a library by. Under a name it has seen before, the loader hands back the old contents.
@@ -113,7 +123,7 @@ def fresh_name(library: Path, private: bool) -> Iterator[Path]:
     with contextlib.ExitStack() as stack:
         link = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="relayq-")), "module.so")
         if private:
-            descriptor = os.memfd_create("relayq")
+            descriptor = _file_in_memory()
             stack.callback(os.close, descriptor)
             link.symlink_to(shutil.copyfile(library, f"/proc/self/fd/{descriptor}"))
         else:

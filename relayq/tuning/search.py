@@ -39,8 +39,10 @@ def search(
                 keep(task, times)
                 tried += len(times) - 1
                 progress.show(time.monotonic() - start, tried)
+            if tried == before:  # The kernels of this round had nothing left to try.
+                continue
             now = time.monotonic()
-            left = (end - now) * max(tried - before, 1) / (now - began)
+            left = (end - now) * (tried - before) / (now - began)
             left -= sum(len(finalists(task)) for task in tasks)
             batches = min(math.ceil(left / _BATCH), 4 * batches, _BATCHES_PER_BUILDER * timer.builders)
     return tried

@@ -55,7 +55,8 @@ def quantized_by_onnxruntime(model, dataset, path, **options):
         (rank_four_matmul, {"per_channel": True}),
         (classifier, {"per_channel": True, "activation_type": UINT8}),
         pytest.param(classifier, {"activation_type": UINT8, "weight_type": UINT8}, marks=pytest.mark.slow),
-        (classifier, {**AS_OPERATORS, "per_channel": True}),
+        # Without VNNI, ONNX Runtime's own sums saturate unless the weights have 7 bits.
+        (classifier, {**AS_OPERATORS, "per_channel": True, "reduce_range": True}),
         pytest.param(gated, AS_OPERATORS, marks=pytest.mark.slow),
         pytest.param(rank_four_matmul, {**AS_OPERATORS, "activation_type": INT8}, marks=pytest.mark.slow),
         pytest.param(speech, {"activation_type": INT8}, marks=pytest.mark.slow),
