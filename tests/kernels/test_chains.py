@@ -36,6 +36,7 @@ def test_a_depthwise_conv_and_its_projection(samples, size, stride, residual, bo
     inputs = random_inputs(rng, graph)
     (apart,) = compile_graph(graph)(*inputs)
     monkeypatch.setattr(chains, "LARGE_BYTES", 0)
+    monkeypatch.setattr(chains, "LARGE_FOR_PASSES", 0)  # Without VNNI, a pass between them widens the data.
     library = Library(graph, "cpu")
     assert "cpu.depthwise_then_conv" in [kernel["name"] for kernel in library.manifest.kernels.values()]
     np.testing.assert_array_equal(library(*inputs), apart)
