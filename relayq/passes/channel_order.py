@@ -16,25 +16,25 @@ from relayq.graph.sizes import is_open, typical
 
 FIRING = "firing"
 """The attribute of a simulated conv: for each channel of its data, the percent of codes that are not 0."""
-WORD = 4
+CHANNELS_IN_A_WORD = 4
 
 
 @dataclass(eq=False)
-class _Run:
+class _Span:
     """Channels that may be shuffled among themselves, alike in all the tensors that have them."""
 
     size: int
     is_fixed: bool = False
-    joined: "_Run | None" = field(default=None, repr=False)
+    joined: "_Span | None" = field(default=None, repr=False)
 
     @property
-    def leader(self) -> "_Run":
-        run = self
-        while run.joined:
-            run = run.joined
-        return run
+    def leader(self) -> "_Span":
+        span = self
+        while span.joined:
+            span = span.joined
+        return span
 
-    def join(self, other: "_Run") -> None:
+    def join(self, other: "_Span") -> None:
         if self.leader is not other.leader:
             self.leader.is_fixed |= other.leader.is_fixed
             other.leader.joined = self.leader
@@ -45,17 +45,17 @@ def sort_channels(graph: Graph) -> Graph:
     readers = [node for node in graph.nodes if FIRING in node.attrs]
     if not readers:
         return graph
-    runs = _runs_of(graph)
-    orders = _orders(readers, runs)
+    spans = _spans_of(graph)
+    orders = _orders(readers, spans)
 
     def order_of(node: Node) -> np.ndarray | None:
         """None if the tensor stays as it is."""
-        own = [run.leader for run in runs.get(node, ())]
-        if not any(run in orders for run in own):
+        own = [span.leader for span in spans.get(node, ())]
+        if not any(span in orders for span in own):
             return None
-        starts = np.cumsum([0, *(run.size for run in own)])
+        starts = np.cumsum([0, *(span.size for span in own)])
         return np.concatenate(
-            [i + orders.get(run, np.arange(run.size)) for i, run in zip(starts, own, strict=False)]
+            [i + orders.get(span, np.arange(span.size)) for i, span in zip(starts, own, strict=False)]
         )
 
     def rule(old: Node, node: Node) -> Node:
@@ -65,36 +65,40 @@ def sort_channels(graph: Graph) -> Graph:
         if order is None or old.op == "concat":
             return node
         sources = zip(old.inputs, node.inputs, strict=True)
-        return node.with_inputs(new if source in runs else _picked(new, order, -1) for source, new in sources)
+        return node.with_inputs(
+            new if source in spans else _picked(new, order, -1) for source, new in sources
+        )
 
     return graph.rewrite(rule)
 
 
-def _runs_of(graph: Graph) -> dict[Node, list[_Run]]:
-    """The runs that make up the last axis of each tensor that comes from convs."""
-    runs: dict[Node, list[_Run]] = {}
+def _spans_of(graph: Graph) -> dict[Node, list[_Span]]:
+    """The spans that make up the last axis of each tensor that comes from convs."""
+    spans: dict[Node, list[_Span]] = {}
 
     def fix(*tensors: Node) -> None:
-        for run in (run for tensor in tensors for run in runs.get(tensor, ())):
-            run.leader.is_fixed = True
+        for span in (span for tensor in tensors for span in spans.get(tensor, ())):
+            span.leader.is_fixed = True
 
     for node in graph.nodes:
-        sources = [runs[x] for x in node.inputs if x in runs]
+        sources = [spans[x] for x in node.inputs if x in spans]
         if node.op == "conv" and _has_own_filters(node):
             groups = node.attrs["groups"]
-            runs[node] = [_Run(node.shape[-1] // groups) for _ in range(groups)]
+            spans[node] = [_Span(node.shape[-1] // groups) for _ in range(groups)]
             fix(*(node.inputs[1:] if groups == 1 else node.inputs))  # A group's data must stay together.
         elif node.op == "concat" and node.attrs["axis"] == node.rank - 1 and not is_open(node.shape[-1]):
-            runs[node] = [run for x in node.inputs for run in runs.get(x, [_Run(x.shape[-1], is_fixed=True)])]
-        elif sources and _keeps_channels(node, runs):
-            runs[node] = sources[0]
+            spans[node] = [
+                span for x in node.inputs for span in spans.get(x, [_Span(x.shape[-1], is_fixed=True)])
+            ]
+        elif sources and _keeps_channels(node, spans):
+            spans[node] = sources[0]
             for other in sources[1:]:
-                for run, twin in zip(sources[0], other, strict=True):
-                    run.join(twin)
+                for span, twin in zip(sources[0], other, strict=True):
+                    span.join(twin)
         elif not _ignores_order(node):
             fix(*node.inputs)
     fix(*graph.outputs)
-    return runs
+    return spans
 
 
 def _ignores_order(node: Node) -> bool:
@@ -111,7 +115,7 @@ def _is_constant(node: Node) -> bool:
     return node.is_const or (node.op == "dequantize" and all(x.is_const for x in node.inputs))
 
 
-def _keeps_channels(node: Node, runs: dict[Node, list[_Run]]) -> bool:
+def _keeps_channels(node: Node, spans: dict[Node, list[_Span]]) -> bool:
     """Whether each channel of the result comes from the same channel of its inputs, and from no other."""
     if kind(node) is Kind.ELEMENTWISE or node.op in ("pool", "reshape"):
         treats_alike = True
@@ -121,20 +125,22 @@ def _keeps_channels(node: Node, runs: dict[Node, list[_Run]]) -> bool:
         treats_alike = node.rank - 1 not in node.attrs["axes"]
     else:
         return False
-    layouts = {tuple(run.size for run in runs[x]) for x in node.inputs if x in runs}
-    others_follow = all(x in runs or x.is_const or x.shape[-1:] in ((), (1,)) for x in node.inputs)
+    layouts = {tuple(span.size for span in spans[x]) for x in node.inputs if x in spans}
+    others_follow = all(x in spans or x.is_const or x.shape[-1:] in ((), (1,)) for x in node.inputs)
     return treats_alike and others_follow and len(layouts) == 1 and (sum(layouts.pop()),) == node.shape[-1:]
 
 
-def _orders(readers: list[Node], runs: dict[Node, list[_Run]]) -> dict[_Run, np.ndarray]:
-    """Each run by how often its channels fire, with each reader counting for its multiply-adds."""
-    firing: dict[_Run, np.ndarray] = defaultdict(lambda: np.zeros(1))
+def _orders(readers: list[Node], spans: dict[Node, list[_Span]]) -> dict[_Span, np.ndarray]:
+    """Each span by how often its channels fire, with each reader counting for its multiply-adds."""
+    firing: dict[_Span, np.ndarray] = defaultdict(lambda: np.zeros(1))
     for conv in readers:
         start, work = 0, typical(conv.size) * conv.attrs["window"].taps
-        for run in (run.leader for run in runs.get(conv.inputs[0], ())):
-            firing[run] = firing[run] + work * np.array(conv.attrs[FIRING][start : start + run.size], float)
-            start += run.size
-    return {run: np.argsort(-each, kind="stable") for run, each in firing.items() if not run.is_fixed}
+        for span in (span.leader for span in spans.get(conv.inputs[0], ())):
+            firing[span] = firing[span] + work * np.array(
+                conv.attrs[FIRING][start : start + span.size], float
+            )
+            start += span.size
+    return {span: np.argsort(-each, kind="stable") for span, each in firing.items() if not span.is_fixed}
 
 
 def _sorted_conv(conv: Node, channels: np.ndarray | None, filters: np.ndarray | None) -> Node:
@@ -158,5 +164,6 @@ def _picked(constant: Node, order: np.ndarray | None, axis: int) -> Node:
 
 def _density(shares: np.ndarray) -> float:
     """The share of words that are not zero, if channels fire independently."""
-    silent = np.pad(1 - shares, (0, -len(shares) % WORD), constant_values=1).reshape(-1, WORD).prod(axis=1)
-    return round(float(1 - silent.mean()), 2)
+    silent = np.pad(1 - shares, (0, -len(shares) % CHANNELS_IN_A_WORD), constant_values=1)
+    zero_words = silent.reshape(-1, CHANNELS_IN_A_WORD).prod(axis=1)
+    return round(float(1 - zero_words.mean()), 2)

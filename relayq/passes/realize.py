@@ -11,16 +11,16 @@ from relayq.graph.verify import Form, gives
 from relayq.passes.channel_order import sort_channels
 from relayq.passes.commute import is_zero
 from relayq.passes.fuse import fuse
-from relayq.passes.narrow import narrow
 from relayq.passes.packed_codes import with_packed_codes
 from relayq.passes.simplify import simplify
+from relayq.passes.unread import drop_unread
 
 
 @gives(Form.FUSED)
 def realize(graph: Graph) -> Graph:
     if any(node.op == "mark" for node in graph.nodes):
         raise RelayqError("realize() needs ranges: run calibrate() between annotate() and realize().")
-    graph = simplify(_with_loose_ties(narrow(sort_channels(graph))))
+    graph = simplify(_with_loose_ties(drop_unread(sort_channels(graph))))
     return fuse(simplify(graph.rewrite(lambda _, node: _realize_layer(node))))
 
 

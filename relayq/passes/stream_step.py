@@ -21,7 +21,7 @@ from relayq.graph.ops import OPS, evaluate
 from relayq.graph.sizes import LARGEST, Symbol
 from relayq.graph.state import STATE, TEXT, Sequence, logits_of, output_names, sequences, state_pairs
 from relayq.passes.cached_attention import HIDDEN, fuse_cached_attention
-from relayq.passes.narrow import narrow
+from relayq.passes.unread import drop_unread
 from relayq.runtime.executor import Port
 from relayq.runtime.pages import PAGE, CacheShape, pages_for
 from relayq.runtime.stream_plan import CachePlan, CarriedPlan, SequencePlan, StreamPlan
@@ -147,7 +147,7 @@ class _Step:
             attrs[CONDITIONS] = (*attrs.get(CONDITIONS, ()), *self.conditions)
         inputs = (*(x for x in model.inputs if x not in self.dropped), *self.added)
         outputs = tuple(self.shortened.get(x, x) for x in kept.values())
-        return narrow(Graph(inputs, outputs, {**attrs, "output_names": tuple(kept)}).rewrite(rule))
+        return drop_unread(Graph(inputs, outputs, {**attrs, "output_names": tuple(kept)}).rewrite(rule))
 
 
 def _of_places_alone(root: Node, sequence: Sequence, past: int, added: int) -> np.ndarray | None:

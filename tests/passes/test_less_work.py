@@ -10,9 +10,9 @@ from relayq.graph import compose as c
 from relayq.graph.ops import evaluate
 from relayq.passes.channel_order import sort_channels
 from relayq.passes.marks import mark_tensors
-from relayq.passes.narrow import narrow
 from relayq.passes.pool_order import reorder_pools
 from relayq.passes.simplify import simplify
+from relayq.passes.unread import drop_unread
 
 pytestmark = pytest.mark.hostless
 
@@ -80,8 +80,8 @@ def test_only_the_token_that_is_read_is_computed(also_read):
     heads = b.transpose(b.reshape(mixed, (2, 6, 2, 3)), (0, 1, 3, 2))
     last = conv(rng, b.reshape(heads, (2, 6, 6)), 5, (1,))
     graph = graph_of(b.slice_axis(last, 1, 2, 3), *[mixed] * also_read)
-    assert_same_results(narrow(graph), graph)
-    assert [node.shape[1] for node in convs_of(narrow(graph))] == (
+    assert_same_results(drop_unread(graph), graph)
+    assert [node.shape[1] for node in convs_of(drop_unread(graph))] == (
         [6, 6, 6, 1] if also_read else [1, 6, 1, 1]
     )
 
@@ -91,7 +91,7 @@ def test_what_mixes_the_tokens_is_computed_whole():
     y = conv(rng, b.placeholder("x", (1, 6, 6)), 6, (1,))
     for mixed in (c.softmax(y, 1), conv(rng, y, 6, (3,)), b.add(y, b.transpose(y, (0, 2, 1)))):
         graph = graph_of(b.slice_axis(conv(rng, mixed, 3, (1,)), 1, 1, 3))
-        assert_same_results(narrow(graph), graph)
+        assert_same_results(drop_unread(graph), graph)
 
 
 @pytest.mark.parametrize("count_padding", [False, True])

@@ -8,7 +8,6 @@ before the next, and their sums wait in memory in between.
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 
 from relayq.graph import build as b
 from relayq.graph.layer import Layer, arguments_of, with_arguments
@@ -17,76 +16,23 @@ from relayq.graph.sizes import ceil_div, is_open, typical
 from relayq.graph.view import View
 from relayq.kernels import tir
 from relayq.kernels.builder import Builder, Memory, constant, convert, index, minimum, unravel
-from relayq.kernels.cpu.conv import L1_BYTES, L2_BYTES, Reduction, pad_axis, with_wide_data
+from relayq.kernels.cpu.conv import L1_BYTES, L2_BYTES, pad_axis, with_wide_data
 from relayq.kernels.cpu.driver import TaskRuns
 from relayq.kernels.cpu.finisher import Block, Finisher
 from relayq.kernels.cpu.isa import Avx2, Cpu, Isa
+from relayq.kernels.cpu.sparse_cut import MASK_BITS, Cut
 from relayq.kernels.cpu.sums import LINE_BYTES, Sums
-from relayq.kernels.cpu.tiles import Blocks, window_corners
+from relayq.kernels.cpu.tiles import window_corners
 from relayq.kernels.cpu.winograd import time_over_direct
 from relayq.kernels.kernel import Generator, Knobs, Space, Tiles
 from relayq.kernels.tir import Expr, T
 
-MASK_BITS = 64
 # Weights are fetched ahead at a pace that ends after so many words.
 PREFETCH_STEPS = 16
 # With fewer pixels, fetching the weights takes longer than multiplying by them.
 FEWEST_PIXELS = 16
-# Over the direct kernel's time, by whether words have four values or two: that of data that is all zeros, and
-# what each share of words that are not adds. They were measured on a Zen 5.
-LEAST_TIME, WORD_TIME = {4: 0.17, 2: 0.2}, {4: 0.88, 2: 0.75}
 # A smaller gain is not worth the risk that other data has fewer zeros.
 MOST_TIME = 0.96
-
-
-@dataclass(frozen=True)
-class _Cut:
-    """How the work is cut: filters into blocks of `vectors`, and each run of the sum into slabs of words."""
-
-    layer: Layer
-    isa: type[Isa]
-
-    @property
-    def word(self) -> int:
-        """The values in a word of the data."""
-        return 4 // self.isa.parts
-
-    @property
-    def reduction(self) -> Reduction:
-        return Reduction.of(self.layer)
-
-    @property
-    def words(self) -> int:
-        """In each run."""
-        return self.reduction.length // self.word
-
-    @property
-    def vectors(self) -> int:
-        """A quarter of the registers for each pixel, or somewhat more if that makes one block of all."""
-        total, most = ceil_div(self.layer.shape[-1], self.isa.lanes), self.isa.registers * 3 // 8
-        return total if total <= most else ceil_div(total, ceil_div(total, self.isa.registers // 4))
-
-    @property
-    def blocks(self) -> Blocks:
-        return Blocks(self.layer.shape[-1], self.vectors, self.isa.lanes)
-
-    @property
-    def pixels(self) -> int:
-        return math.prod(self.layer.shape[:-1])
-
-    def slab(self, most_bytes: int) -> int:
-        """The words of a slab, so that a run is cut evenly."""
-        most = min(most_bytes // (4 * self.blocks.size), MASK_BITS)
-        even = ceil_div(self.words, ceil_div(self.words, most))
-        return min(ceil_div(even, 8) * 8, self.words)
-
-    def time_over_direct(self, density: float) -> float:
-        """`density` is the share of the runs of four values that are not all zero."""
-        kept = density if self.word == 4 else 1 - (1 - density) ** 0.68
-        missing_vectors = max(self.isa.registers // 4 - self.vectors, 0)
-        slowdown = (1 + 0.07 * missing_vectors) * (1 + 2 / typical(self.pixels))
-        short_slabs = max(4 / self.slab(L1_BYTES) - 0.1, 0)
-        return (LEAST_TIME[self.word] + kept * WORD_TIME[self.word]) * slowdown + short_slabs
 
 
 class SparseConv(Generator):
@@ -101,39 +47,39 @@ class SparseConv(Generator):
             return "it needs unsigned data, and one set of weights"
         if is_open((layer.shape[-1], data.view.shape[-1])) or data.view.shape[-1] % 4:
             return "its channels are not whole words"
-        return "it has few pixels" if typical(_Cut(layer, machine.isa).pixels) < FEWEST_PIXELS else ""
+        return "it has few pixels" if typical(Cut(layer, machine.isa).pixels) < FEWEST_PIXELS else ""
 
     def decline_values(self, node: Node, machine: Cpu) -> str:
         layer, density = node.attrs["layer"], node.info.density if node.info else 1
         if density == 1:
             return "its data is not known to have zeros"
         fastest_other = min(time_over_direct(layer, machine), MOST_TIME)
-        is_faster = _Cut(layer, machine.isa).time_over_direct(density) < fastest_other
+        is_faster = Cut(layer, machine.isa).time_over_direct(density) < fastest_other
         return "" if is_faster else "its data has too few zeros"
 
     def prepare(self, node: Node, machine: Cpu) -> Node:
         node = with_wide_data(node) if machine.isa.parts == 2 else node
         layer = node.attrs["layer"]
-        cut, weights = _Cut(layer, machine.isa), arguments_of(node)[1]
+        cut, weights = Cut(layer, machine.isa), arguments_of(node)[1]
         filters = pad_axis(weights, 0, cut.blocks.size)
         words = b.reshape(filters, (cut.blocks.count, cut.blocks.size, -1, cut.word))
         return with_arguments(node, [layer.arguments[0], b.transpose(words, (0, 2, 1, 3))])
 
     def space(self, layer: Layer, machine: Cpu) -> Space:
-        cut = _Cut(layer, machine.isa)
+        cut = Cut(layer, machine.isa)
         slabs = {cut.slab(L1_BYTES * quarters // 4) for quarters in (2, 3, 4, 5)}
         return {"slab": tuple(sorted(slabs)), "chunk": (32, 64, 128, 256)}
 
     def defaults(self, layer: Layer, machine: Cpu) -> Knobs:
         """As in the direct kernel, threads share out the pixels if the weights stay in cache."""
         weights_stay = layer.inputs[layer.arguments[1].source].size <= L2_BYTES
-        return {"slab": _Cut(layer, machine.isa).slab(L1_BYTES), "chunk": 128 if weights_stay else 256}
+        return {"slab": Cut(layer, machine.isa).slab(L1_BYTES), "chunk": 128 if weights_stay else 256}
 
     def tiles(
         self, k: Builder, layer: Layer, machine: Cpu, knobs: Knobs, inputs: Sequence[Memory], output: Memory
     ) -> Iterator[Tiles]:
         """A tile is a pair of pixels in a block of filters. They go by chunks of pixels, then by blocks."""
-        cut, finisher = _Cut(layer, machine.isa), Finisher(layer, machine.isa(k), inputs, output)
+        cut, finisher = Cut(layer, machine.isa), Finisher(layer, machine.isa(k), inputs, output)
         pairs, most = ceil_div(cut.pixels, 2), knobs["chunk"] // 2
         chunk = most if is_open(pairs) else ceil_div(pairs, ceil_div(pairs, most))
 
@@ -154,7 +100,7 @@ class SparseConv(Generator):
 class _Sweep:
     """Takes up to `most` pairs of pixels through every slab of one block of filters."""
 
-    def __init__(self, cut: _Cut, finisher: Finisher, block: Block, slab: int, most: int) -> None:
+    def __init__(self, cut: Cut, finisher: Finisher, block: Block, slab: int, most: int) -> None:
         self.cut, self.finisher, self.block, self.slab, self.most = cut, finisher, block, slab, most
         self.k, self.isa = finisher.k, finisher.isa
         self.data, self.weights = (finisher.inputs[x.source] for x in cut.layer.arguments[:2])

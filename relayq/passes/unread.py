@@ -21,7 +21,7 @@ class Part(NamedTuple):
     length: int
 
 
-def narrow(graph: Graph) -> Graph:
+def drop_unread(graph: Graph) -> Graph:
     """Each tensor of which all its readers want the same part becomes that part, if that spares a layer."""
     parts: dict[Node, Part] = {}
     known_from_the_start = symbols_in([node.type for node in graph.inputs])
