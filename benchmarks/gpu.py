@@ -15,6 +15,8 @@ import signal
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -45,6 +47,7 @@ def parse_arguments() -> argparse.Namespace:
         help="only the steps with one of these in their name",
     )
     add("--steps", type=int, help="stop after this many steps")
+    add("--jobs", type=int, default=1, help="above 1, first build the untuned modules, so many at a time")
     add("--retry", action="store_true", help="also run the steps that failed or were skipped before")
     add("--rehearse", action="store_true", help="small inputs, few tests, and timings that mean nothing")
     add("--pack", type=Path, metavar="FILE.tar.xz", help="only pack all this for a host with no network")
@@ -55,6 +58,8 @@ def parse_arguments() -> argparse.Namespace:
     args = parser.parse_args()
     if not 0 < args.tune_seconds <= 400:
         parser.error("--tune-seconds must be from 1 to 400, so that a step ends within ten minutes")
+    if args.jobs < 1:
+        parser.error("--jobs must be 1 or more")
     return args
 
 
@@ -83,12 +88,12 @@ def print_table(steps: dict[str, dict[str, Any]]) -> None:
     print("| Step | ms | TMAC/s | Share of peak | Note |\n|---|---|---|---|---|")
     for name, figures in steps.items():
         if "ms" in figures and "failed" not in figures:
-            rate = steps[f"{name.partition('.')[0]}.quantize"]["macs"] / figures["ms"] / 1e9
+            rate = steps[f"{name.partition('.')[0]}.build"]["macs"] / figures["ms"] / 1e9
             peak = peaks.get(f"{figures.get('instruction')}_tmacs")
             share = f"{rate / peak:.0%}" if peak else ""
             note = f"relative error {figures['error']:.2g}" if "error" in figures else ""
             print(f"| {name} | {figures['ms']:.3f} | {rate:.3g} | {share} | {note} |")
-        elif not name.endswith(".quantize") or "failed" in figures:
+        elif not name.endswith(".build") or "failed" in figures:
             print(f"| {name} | | | | {', '.join(f'{key}: {value}' for key, value in figures.items())} |")
 
 
@@ -120,14 +125,24 @@ def main() -> None:
         if not (args.retry and {"failed", "skipped"} & set(found))
     }
     wanted = {name for name in steps if any(text in name for text in args.only)}
-    wanted |= {f"{name.partition('.')[0]}.quantize" for name in wanted}
+    wanted |= {f"{name.partition('.')[0]}.build" for name in wanted}
     wanted |= {name.replace("whole-calls", "mma") for name in wanted}
     waiting = [name for name in steps if name in wanted - done]
-    for number, name in enumerate(waiting[: args.steps], 1):
-        print(f"[{number}/{len(waiting)}] {name}", flush=True)
-        results["steps"][name] = run_step(name, folder)
+    waiting = waiting[: args.steps]
+
+    def record(name: str, figures: dict[str, Any]) -> None:
+        print(f"{name}: {figures.get('failed', 'done')}", flush=True)
+        results["steps"][name] = figures
         with atomic_write(path) as draft:
             draft.write_text(json.dumps(results, indent=1))
+
+    together = [name for name in waiting if name.endswith(".build") and args.jobs > 1]
+    with ThreadPoolExecutor(args.jobs) as pool:
+        for name, figures in zip(together, pool.map(partial(run_step, folder=folder), together), strict=True):
+            record(name, figures)
+    for name in waiting:
+        if name not in together:
+            record(name, run_step(name, folder))
     print_table(results["steps"])
     if args.rehearse:
         print("\nThis was a rehearsal: its timings mean nothing.")

@@ -65,9 +65,8 @@ class Workload:
         )
         return {"ms": statistics.median(times), "least_ms": min(times), "most_ms": max(times), **error}
 
-    def timed_module(self, library: Any, label: str, compare: bool = True) -> Figures:
-        library.export_library(str(self.file(f"{label}.so")))
-        model = relayq.load(self.file(f"{label}.so"))
+    def timed_module(self, module: Path, compare: bool = True) -> Figures:
+        model = relayq.load(module)
         model(self.inputs())
         return self.timed(model.repeat, compare)
 
@@ -96,7 +95,7 @@ def all_steps(args: argparse.Namespace) -> dict[str, Step]:
 
 
 def _untuned(work: Workload) -> dict[str, Step]:
-    steps: dict[str, Step] = {"quantize": partial(quantize, work)}
+    steps: dict[str, Step] = {"build": partial(build, work)}
     steps |= {kind: partial(time_relayq, work, kind, tuned=False) for kind in KINDS}
     steps |= {"cudnn-float16": partial(time_torch, work), "tensorrt": partial(time_tensorrt, work)}
     return {f"{work.name}.{name}": step for name, step in steps.items()}
@@ -134,8 +133,11 @@ def peaks(args: argparse.Namespace) -> Figures:
     return gpu_peaks.peaks(turns=2 if args.rehearse else 4096)
 
 
-def quantize(work: Workload) -> Figures:
+def build(work: Workload) -> Figures:
+    """The untuned modules, and the result that they must give. It leaves the GPU idle."""
     import tvm
+
+    from relayq.kernels.cuda.machine import machine_for
 
     onnx.save(gpu_networks.model(work.network, work.batch, work.args.size), work.file("onnx"))
     with relayq.qconfig(guard=False):  # Every layer stays 8-bit, whatever these weights make of it.
@@ -144,27 +146,31 @@ def quantize(work: Workload) -> Figures:
     relayq.build(mod, "cpu").export_library(work.file("cpu.so"))
     np.save(work.file("npy"), relayq.load(work.file("cpu.so"))(work.inputs()))
     onnx.save(with_qdq(onnx.load(work.file("onnx"))), work.file("qdq.onnx"))
+    for kind in KINDS if machine_for(None).has_mma else ["dp4a"]:
+        relayq.build(mod, "cuda", tensor_cores=kind == "mma").export_library(work.file(f"{kind}.so"))
     return {"macs": sum(layer.macs for layer in relayq.layers(mod))}
 
 
 def time_relayq(work: Workload, instruction: str, tuned: bool) -> Figures:
-    import tvm
-
-    from relayq.kernels.cuda.machine import machine_for
-
-    tensor_cores = instruction == "mma"
-    if tensor_cores and not machine_for(None).has_mma:
-        return {"skipped": "needs sm_75"}
-    mod, log = tvm.ir.load_json(work.file("ir").read_text()), None
-    if tuned:
-        log = work.file(f"{instruction}.log")
-        log.unlink(missing_ok=True)  # A step that is run again gets no more time than its peers.
-        relayq.tune(mod, "cuda", work.args.tune_seconds, log, tensor_cores=tensor_cores)
-    figures = work.timed_module(relayq.build(mod, "cuda", log, tensor_cores=tensor_cores), instruction)
+    if not work.file(f"{instruction}.so").exists():
+        return {"skipped": "the build step made no such module"}
+    module = _tuned(work, instruction) if tuned else work.file(f"{instruction}.so")
+    figures = work.timed_module(module)
     # A float sum in another order may tip a few codes, and each layer of the encoder has several.
     if not figures["error"] < (0.1 if work.network == "encoder" else 3e-3):
         figures["failed"] = "its results differ from the CPU's"
     return figures | {"instruction": instruction}
+
+
+def _tuned(work: Workload, instruction: str) -> Path:
+    import tvm
+
+    mod, tensor_cores = tvm.ir.load_json(work.file("ir").read_text()), instruction == "mma"
+    log, module = work.file(f"{instruction}.log"), work.file(f"{instruction}-tuned.so")
+    log.unlink(missing_ok=True)  # A step that is run again gets no more time than its peers.
+    relayq.tune(mod, "cuda", work.args.tune_seconds, log, tensor_cores=tensor_cores)
+    relayq.build(mod, "cuda", log, tensor_cores=tensor_cores).export_library(module)
+    return module
 
 
 def stock_tvm(work: Workload, step: Callable[[Workload, Any, Any], Figures]) -> Figures:
@@ -204,8 +210,8 @@ def time_stock(work: Workload, mod: Any, target: Any) -> Figures:
     from tvm import autotvm, relay
 
     with autotvm.apply_history_best(str(work.file("stock.log"))), tvm.transform.PassContext(opt_level=3):
-        library = relay.build(mod, target)
-    return work.timed_module(library, "stock", compare=False) | {"instruction": "dp4a"}
+        relay.build(mod, target).export_library(str(work.file("stock.so")))
+    return work.timed_module(work.file("stock.so"), compare=False) | {"instruction": "dp4a"}
 
 
 def time_torch(work: Workload) -> Figures:
