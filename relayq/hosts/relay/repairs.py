@@ -1,4 +1,4 @@
-"""What TVM 0.19 needs in order to work beside current NumPy, ONNX and LLVM, also in a stock script."""
+"""What TVM 0.19 needs to work beside current Python, NumPy, ONNX and LLVM, also in a stock script."""
 
 import math
 import sys
@@ -9,7 +9,7 @@ import tvm
 from tvm import relay, tir
 from tvm.relay.op._tensor import elemwise_shape_func
 
-from relayq.hosts.relay import onnx_mapping
+from relayq.hosts.relay import literals, onnx_mapping
 from relayq.kernels.tir import LLVM_VERSION, allocated, buffer
 
 _BUILDER = "target.build.llvm"
@@ -33,6 +33,7 @@ _LACKING_SHAPE_FUNCTIONS = (
 
 
 def register() -> None:
+    literals.register()
     sys.modules.setdefault("onnx.mapping", onnx_mapping)
     vars(np).setdefault("math", math)  # Stock `relay.quantize` uses this alias, which NumPy 2 dropped.
     for name in _LACKING_SHAPE_FUNCTIONS:
