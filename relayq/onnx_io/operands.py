@@ -7,6 +7,10 @@ from relayq.graph import build as b
 from relayq.onnx_io.call import element_type
 from relayq.onnx_io.translate import onnx_node
 
+# ONNX Runtime carries a rounding across these. If that leaves a layer with float weights between two
+# roundings, it rounds those weights by itself, with one scale for all and no care for 16-bit sums.
+_MOVEMENTS = ("MaxPool", "Reshape", "Slice", "Squeeze", "Transpose", "Unsqueeze")
+
 
 def with_fusable_operands(graph: Graph) -> Graph:
     """Takes and returns a graph of ONNX ops."""
@@ -14,14 +18,25 @@ def with_fusable_operands(graph: Graph) -> Graph:
     def rule(old: Node, node: Node) -> Node:
         if node.op not in ("Conv", "Gemm") or not _is_dequantized_constant(node.inputs[1]):
             return node
-        has_rounded_result = (
-            all(user.op == "QuantizeLinear" for user in graph.users[old]) and old not in graph.outputs
-        )
-        if node.inputs[0].op != "DequantizeLinear" or (node.op == "Conv" and not has_rounded_result):
+        data = _before_movements(node.inputs[0])
+        if data.op != "DequantizeLinear" or (node.op == "Conv" and not _is_rounded_next(old, graph)):
             return _with_foldable_weights(node)
-        return _with_integer_bias(node) if len(node.inputs) > 2 else node
+        return _with_integer_bias(node, data.inputs[1].value) if len(node.inputs) > 2 else node
 
     return graph.rewrite(rule)
+
+
+def _before_movements(node: Node) -> Node:
+    while node.op in _MOVEMENTS:
+        node = node.inputs[0]
+    return node
+
+
+def _is_rounded_next(node: Node, graph: Graph) -> bool:
+    return node not in graph.outputs and all(
+        user.op == "QuantizeLinear" or (user.op in _MOVEMENTS and _is_rounded_next(user, graph))
+        for user in graph.users[node]
+    )
 
 
 def _is_dequantized_constant(node: Node) -> bool:
@@ -40,10 +55,10 @@ def _with_foldable_weights(layer: Node) -> Node:
     return layer.with_inputs([x, onnx_node("Mul", weights, values, _by_filter(layer, scale.value)), *bias])
 
 
-def _with_integer_bias(layer: Node) -> Node:
+def _with_integer_bias(layer: Node, data_scale: np.ndarray) -> Node:
     """In int32, on the scale of the sums."""
     x, weights, bias = layer.inputs
-    codes, data_scale = weights.inputs[0].value, x.inputs[1].value
+    codes = weights.inputs[0].value
     own_scale = np.broadcast_to(weights.inputs[1].value, bias.shape)
     # A filter that is next to nothing beside its bias gets a coarser grid, or the bias would overflow.
     scale = np.maximum(own_scale, np.abs(bias.value) / data_scale / 2**30)

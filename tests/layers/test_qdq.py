@@ -115,6 +115,23 @@ def test_export_keeps_the_accuracy(network, tmp_path):
         run_onnxruntime(result, feeds, True), run_onnxruntime(model, feeds), strict=True
     ):
         assert relative_error(actual, wanted) < 0.04
+    as_written, optimized = (run_onnxruntime(result, feeds, optimize)[0] for optimize in (False, True))
+    assert relative_error(optimized, as_written) < 0.01
+
+
+@pytest.mark.parametrize("channels", [3, 8])
+@pytest.mark.parametrize("options", [{}, {"weight_scale": "power2"}, {"per_channel_weight": False}])
+def test_no_two_exported_products_overflow_16_bits(channels, options, tmp_path):
+    net = Net()
+    model = net.model(net.conv(net.input(1, channels, 8, 8), channels, 16, 3, 3))
+    feeds, *dataset = random_feeds(model, 9)
+    result = exported(model, dataset, tmp_path, **options)
+    arrays = map(onnx.numpy_helper.to_array, result.graph.initializer)
+    (codes,) = (each for each in arrays if each.dtype == "int8" and each.ndim == 4)
+    along_channels = codes.transpose(0, 2, 3, 1).reshape(16, -1).astype(int)
+    sums = along_channels[:, :-1] + along_channels[:, 1:]
+    assert 2**14 < 255 * abs(sums if channels % 2 else sums[:, ::2]).max() < 2**15
+    assert relative_error(run_onnxruntime(result, feeds, True)[0], run_onnxruntime(model, feeds)[0]) < 0.03
 
 
 def test_export_with_a_ranges_file_computes_what_the_module_does_for_any_batch(tmp_path):
@@ -168,10 +185,12 @@ def test_openvino_and_relayq_read_the_export(network, tmp_path, monkeypatch):
     feeds, *dataset = random_feeds(model, 17)
     result = exported(model, dataset, tmp_path)
     runner = openvino.Core().compile_model(tmp_path / "qdq.onnx", "CPU", {"INFERENCE_PRECISION_HINT": "f32"})
+    by_openvino = runner(feeds)[0]
+    del runner  # Each sets the stack for signals. Kept by a failure, it would leave a freed one in place.
     layers, library = compiled(result, None, "cpu")
     assert "int8" in {row.precision for row in layers}
     expected = run_onnxruntime(result, feeds)[0]
-    assert relative_error(runner(feeds)[0], expected) < 0.02
+    assert relative_error(by_openvino, expected) < 0.02
     assert relative_error(outputs_of(library, feeds)[0], expected) < 0.02
 
 

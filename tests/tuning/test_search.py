@@ -73,7 +73,8 @@ def test_the_budget_goes_to_the_costliest_kernel_and_its_winner_is_logged(monkey
     result = timer.tune(path, 60)
     heavy, *light = outcome(path)
     assert 50 <= timer.now <= 66
-    assert len(heavy.times) > 3 * sum(len(task.times) for task in light)
+    has_tried_all = len(heavy.times) == math.prod(map(len, heavy.space.values()))  # as with Winograd on AVX2
+    assert has_tried_all or len(heavy.times) > 3 * sum(len(task.times) for task in light)
     assert heavy.chosen == min(heavy.times, key=heavy.times.get) != heavy.default
     assert result.improved >= 1 and result.speedup == pytest.approx(1 / 0.9)
 

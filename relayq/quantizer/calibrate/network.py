@@ -14,7 +14,7 @@ from relayq.graph.node import Graph, LayerInfo, Node
 from relayq.graph.recurrent import Operands
 from relayq.graph.sizes import is_open
 from relayq.passes.layer_table import by_index, by_name, layer_table
-from relayq.passes.marks import is_quantized, mark_tensors
+from relayq.passes.marks import FOR_RUNTIMES, is_quantized, mark_tensors
 from relayq.passes.simplify import without
 from relayq.quantizer.calibrate.judging import Judge
 
@@ -31,6 +31,7 @@ class QuantizedLayer:
     info: LayerInfo
     operands: tuple[Place, ...]
     options: LayerOptions
+    for_runtimes: bool = False
 
     @property
     def order(self) -> int:
@@ -51,6 +52,13 @@ class QuantizedLayer:
     @property
     def groups(self) -> int:
         return self.node.attrs["groups"]
+
+    @property
+    def is_summed_in_pairs(self) -> bool:
+        """Whether a runtime may sum its products as `numerics.pairs` says. None does in a depthwise conv."""
+        if not (self.for_runtimes and self.has_filters):
+            return False
+        return self.groups == 1 or self.node.inputs[1].shape[-1] > 1
 
 
 @dataclass(frozen=True, eq=False)
@@ -106,9 +114,8 @@ class Network:
 
     def _add_layer(self, node: Node, info: LayerInfo, options: LayerOptions) -> None:
         marks = [source for source in node.inputs if source.op == "mark" and node.op == "conv"]
-        layer = QuantizedLayer(
-            self.places[node], node, info, tuple(self.places[mark] for mark in marks), options
-        )
+        operands, for_runtimes = tuple(self.places[mark] for mark in marks), FOR_RUNTIMES in self.graph.attrs
+        layer = QuantizedLayer(self.places[node], node, info, operands, options, for_runtimes)
         self.layers.append(layer)
         for place in dict.fromkeys(layer.operands):
             self.tensors[place].readers.append(layer)

@@ -10,7 +10,7 @@ import numpy as np
 from relayq.config import LayerOptions
 from relayq.graph import build as b
 from relayq.graph.node import Node
-from relayq.numerics import Grid, InputMoments, Scheme, round_with_feedback, weight_range
+from relayq.numerics import Grid, InputMoments, Scheme, pairs, round_with_feedback, weight_range
 from relayq.quantizer.calibrate.activations import Rounding, Static
 from relayq.quantizer.calibrate.network import QuantizedLayer
 
@@ -46,17 +46,22 @@ def nearest(layer: QuantizedLayer, data: Rounding | None) -> Weights:
         absorbed = data.grid.scale
     exact = _absorbing(layer, absorbed)
     axis = exact.ndim - layer.node.rank if layer.node.op == "conv" else layer.node.attrs.get("axis", 0)
-    options = layer.options
+    options, scheme = layer.options, Scheme(layer.options.nbit_weight)
     bounds = weight_range(
-        exact,
+        pairs.beside_sums(exact, scheme.qmax) if layer.is_summed_in_pairs else exact,
         options.weight_scale,
         axis=axis if options.per_channel_weight else None,
         bits=options.nbit_weight,
         signed=True,
         **method_options(options.weight_scale, options),
     )
-    grid = Scheme(options.nbit_weight).grid(bounds)
-    return Weights(grid.quantize(exact).astype(np.int8), grid.scale, absorbed)
+    grid = scheme.grid(bounds)
+    return Weights(_as_codes(layer, grid.quantize(exact)), grid.scale, absorbed)
+
+
+def _as_codes(layer: QuantizedLayer, rounded: np.ndarray) -> np.ndarray:
+    codes = rounded.astype(np.int8, order="C")
+    return pairs.with_small_sums(codes) if layer.is_summed_in_pairs else codes
 
 
 def method_options(method: object, options: LayerOptions) -> dict[str, float]:
@@ -102,8 +107,8 @@ def _rounded(layer: QuantizedLayer, weights: Weights, covariance: np.ndarray, da
     codes = round_with_feedback(
         as_matrices(layer, _absorbing(layer, weights.absorbed)), grid, covariance, damping
     )
-    codes = codes.astype(np.int8).reshape(layer.groups, shape[-1], -1, scale.shape[-1]).transpose(0, 3, 2, 1)
-    return replace(weights, codes=np.ascontiguousarray(codes).reshape(shape))
+    by_filter = codes.reshape(layer.groups, shape[-1], -1, scale.shape[-1]).transpose(0, 3, 2, 1)
+    return replace(weights, codes=_as_codes(layer, by_filter.reshape(shape)))
 
 
 def _absorbing(layer: QuantizedLayer, absorbed: np.ndarray | None) -> np.ndarray:
