@@ -7,9 +7,9 @@ from time import perf_counter
 from typing import Any
 
 import numpy as np
-from tqdm import tqdm
 
 import relayq
+from relayq.bars import Bar
 from relayq.data import Batch, Images, Preprocessing, open_dataset
 from relayq.data.labels import labelled_batches
 from relayq.data.sources import holds_images
@@ -47,7 +47,7 @@ def evaluate(
     else:
         scores, total = Scores("sample {}".format, (), open_outputs), None
     seconds = []
-    with tqdm(desc="Evaluating", total=total, unit=" samples", leave=False, disable=None, delay=0.5) as bar:
+    with Bar(desc="Evaluating", total=total, unit=" samples", leave=False, disable=None, delay=0.5) as bar:
         for batch, labels in labelled_batches(data, inputs):
             start = perf_counter()
             found = _by_sample(model, batch)

@@ -14,8 +14,8 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 from threadpoolctl import ThreadpoolController
-from tqdm import tqdm
 
+from relayq.bars import Bar
 from relayq.runtime.threads import thread_count
 
 # More would only wait for the interpreter's lock, each holding a sample's tensors.
@@ -24,7 +24,7 @@ MAX_WORKERS = 6
 
 def progress[T](items: Iterable[T], what: str, total: int | None = None) -> Iterable[T]:
     """A bar on a terminal, for a step that turns out to be long."""
-    return tqdm(items, what, total, leave=False, disable=None, delay=0.5)
+    return Bar(items, what, total, leave=False, disable=None, delay=0.5)
 
 
 def in_parallel[T, R](function: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:

@@ -8,8 +8,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Sequence
 
-from tqdm import tqdm
-
+from relayq.bars import Bar
 from relayq.tuning.candidates import CandidateTimer
 from relayq.tuning.confirm import finalists
 from relayq.tuning.proposals import propose
@@ -74,7 +73,7 @@ class _Progress:
 
     def __init__(self, tasks: Sequence[Task], seconds: float) -> None:
         self.tasks, self.seconds, self.tenths = tasks, max(seconds, 1), -1
-        self.bar = tqdm(
+        self.bar = Bar(
             total=1, bar_format="Tuning {percentage:3.0f}%|{bar}| {desc}", leave=False, disable=None
         )
 
